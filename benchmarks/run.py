@@ -1,0 +1,51 @@
+"""Times jaxreduce beside jax.numpy, a plain read and, where installed, PyTorch and NumPy."""
+
+import argparse
+import re
+
+import fused
+import jax
+import reductions
+from harness import ON_GPU, report
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (
+        reductions.core,
+        reductions.statistics,
+        reductions.dtypes,
+        reductions.exactness,
+        reductions.small,
+        reductions.scaling,
+        reductions.sweep,
+        fused.fused,
+        fused.masked,
+        fused.softmaxes,
+        fused.trees,
+        fused.steps,
+    )
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", default=["core"], help=f"all, or any of {', '.join(SUITES)}")
+    parser.add_argument("--mib", type=float, default=1024 if ON_GPU else 256, help="size of the input")
+    parser.add_argument("--rounds", type=int, default=5, help="timings of each contender")
+    parser.add_argument("--only", default="", help="a regular expression that selects cells")
+    parser.add_argument("--no-peers", action="store_true", help="leave out PyTorch and NumPy")
+    options = parser.parse_args()
+    names = list(SUITES) if options.suites == ["all"] else options.suites
+    if unknown := set(names) - set(SUITES):
+        parser.error(f"there is no suite {', '.join(unknown)}")
+
+    jax.config.update("jax_enable_x64", True)
+    print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {options.mib:g} MiB\n")
+    for name in names:
+        cells = SUITES[name](int(options.mib * 2**20), not options.no_peers)
+        if chosen := [cell for cell in cells if re.search(options.only, cell[0])]:
+            report(name, chosen, options.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+add_library(core STATIC core/call.cc core/plan.cc core/registry.cc)
+target_include_directories(core SYSTEM PUBLIC "${JAXLIB_DIR}/include")
+target_link_libraries(core PUBLIC settings)
+
+add_library(cpu STATIC cpu/dispatch.cc cpu/driver.cc cpu/layout.cc cpu/reader.cc cpu/threads.cc
+            cpu/tile.cc cpu/traverse.cc)
+target_link_libraries(cpu PUBLIC core)
+
+# Compiles the vector code once more, in a namespace of its own, with the flags that follow.
+function(add_instruction_set name vector_bytes)
+  foreach(unit staging ${FAMILIES})
+    set(target ${name}_${unit})
+    if(unit STREQUAL staging)
+      add_library(${target} OBJECT cpu/staging.cc)
+    else()
+      add_library(${target} OBJECT cpu/kernels.cc)
+      target_compile_definitions(${target} PRIVATE JR_FAMILY=${unit} JR_FAMILY_HEADER="reducers/${unit}.h")
+    endif()
+    target_compile_definitions(${target} PRIVATE JR_TARGET=${name} JR_VECTOR_BYTES=${vector_bytes})
+    target_compile_options(${target} PRIVATE ${ARGN})
+    target_link_libraries(${target} PRIVATE settings)
+    target_sources(cpu PRIVATE $<TARGET_OBJECTS:${target}>)
+  endforeach()
+endfunction()
+
+add_instruction_set(baseline 16)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c -mbmi2)
+  add_instruction_set(avx2 32 ${avx2})
+  add_instruction_set(avx512 64 ${avx2} -mavx512f -mavx512vl -mavx512bw -mavx512dq)
+endif()
+
+nanobind_add_module(_cpu STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS cpu/module.cc)
+target_compile_definitions(_cpu PRIVATE JR_JAXLIB_VERSION="${JAXLIB_VERSION}")
+target_link_libraries(_cpu PRIVATE cpu)
+install(TARGETS _cpu LIBRARY DESTINATION jaxreduce)

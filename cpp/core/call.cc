@@ -1,0 +1,248 @@
+#include "core/call.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <optional>
+#include <utility>
+
+namespace jaxreduce {
+namespace {
+
+// Counts of terms are held in doubles.
+constexpr int64_t kMaxElements = int64_t{1} << 53;
+
+DType real_dtype(ffi::DataType type) {
+  switch (type) {
+    case ffi::PRED: return DType::kBool;
+    case ffi::S8: return DType::kI8;
+    case ffi::S16: return DType::kI16;
+    case ffi::S32: return DType::kI32;
+    case ffi::S64: return DType::kI64;
+    case ffi::U8: return DType::kU8;
+    case ffi::U16: return DType::kU16;
+    case ffi::U32: return DType::kU32;
+    case ffi::U64: return DType::kU64;
+    case ffi::F16: return DType::kF16;
+    case ffi::BF16: return DType::kBF16;
+    case ffi::F32:
+    case ffi::C64: return DType::kF32;
+    case ffi::F64:
+    case ffi::C128: return DType::kF64;
+    default: throw std::invalid_argument("a buffer has an unsupported dtype");
+  }
+}
+
+// Walks an operand's axes from the innermost outwards, in the order of the first operand's.
+class AxisWalker {
+ public:
+  AxisWalker() = default;
+  // `order[d]`, if given, is the operand's own axis that stands for axis d.
+  AxisWalker(const Buffer& buffer, const int64_t* order)
+      : shape_(buffer.shape), order_(order), unit_(buffer.complex ? 2 : 1), stride_(unit_) {
+    for (size_t d = 0; order && d < shape_.size(); ++d) {
+      require(std::count(order, order + shape_.size(), int64_t(d)) == 1,
+              "each of orders must be a permutation");
+    }
+  }
+
+  // The size and the stride of axis d.
+  std::pair<int64_t, int64_t> step(int64_t d) {
+    if (unit_ == 0) return {1, 0};
+    if (!order_) return {shape_[d], std::exchange(stride_, stride_ * shape_[d])};
+    return {shape_[order_[d]], std::accumulate(shape_.begin() + order_[d] + 1, shape_.end(), unit_,
+                                               std::multiplies<>())};
+  }
+
+ private:
+  ffi::Span<const int64_t> shape_;
+  const int64_t* order_ = nullptr;
+  int64_t unit_ = 0;  // 0 for an absent operand
+  int64_t stride_ = 0;
+};
+
+void build_plan(const Buffer* const (&buffers)[kRoles], const Call& call, Problem& problem) {
+  const Buffer& first = *buffers[kFirst];
+  const size_t rank = first.shape.size();
+  const ffi::Span<const int64_t> axes = call.axes;
+  for (size_t i = 0; i < axes.size(); ++i) {
+    require(axes[i] > (i ? axes[i - 1] : -1) && axes[i] < int64_t(rank),
+            "axes must be in range and strictly increasing");
+  }
+  const bool permuted = call.orders.size() > 0;
+  require(!permuted || call.orders.size() == kRoles * rank, "orders must be empty, or 3 * rank long");
+  AxisWalker walkers[kRoles];
+  for (int role = 0; role < kRoles; ++role) {
+    if (!buffers[role]) continue;
+    require(buffers[role]->shape.size() == rank, "operands must have one rank");
+    const int order = buffers[role] == &first ? kFirst : role;
+    walkers[role] = AxisWalker(*buffers[role], permuted ? &call.orders[order * rank] : nullptr);
+  }
+
+  PlanBuilder builder(problem.plan);
+  if (first.complex && problem.options.complex != Complex::kAsPair) {
+    builder.add_outer({2, {{1, buffers[kSecond] ? 1 : 0, 0}}},
+                      problem.options.complex == Complex::kBothParts);
+  }
+  size_t axes_left = axes.size();
+  int64_t elements = 1;
+  for (int64_t d = int64_t(rank) - 1; d >= 0; --d) {
+    Axis axis{1, {}};
+    for (int role = 0; role < kRoles; ++role) {
+      const auto [size, stride] = walkers[role].step(d);
+      if (size == 1) continue;
+      require(axis.size == 1 || axis.size == size, "operands must broadcast");
+      axis.size = size;
+      axis.stride.of[role] = stride;
+    }
+    require(!__builtin_mul_overflow(elements, std::max<int64_t>(axis.size, 1), &elements) &&
+                elements <= kMaxElements,
+            "the operands broadcast to too many elements");
+    const bool reduced = axes_left > 0 && axes[axes_left - 1] == d;
+    axes_left -= reduced;
+    require(builder.add_outer(axis, reduced), "there are too many axes that cannot be merged");
+  }
+  builder.finish();
+}
+
+// Reads the operands and the mask, and returns how many arguments they took.
+size_t read_operands(const Call& call, const Signature& reducer, Problem& problem) {
+  const Complex mode = problem.options.complex;
+  size_t next = 0;
+  const Buffer first = argument(call.args, next++);
+  require(first.complex ? mode != Complex::kRejected : mode != Complex::kAsPair,
+          "the operand must be complex for a complex reduction, and real for a real one");
+  problem.operands[kFirst] = read_terms(first, reducer, problem.options);
+  if (first.complex && mode == Complex::kBothParts) problem.options.elements_per_term = 0.5;
+
+  std::optional<Buffer> second, mask;
+  if (mode == Complex::kAsPair) {
+    if (first.size > 0) {
+      problem.operands[kSecond] = {first.data + size_of(first.dtype), first.dtype, first.size - 1};
+    }
+  } else if (reducer.operands == 2) {
+    second = argument(call.args, next++);
+    require(second->complex == first.complex, "both operands must be real, or both complex");
+    problem.operands[kSecond] = read_terms(*second, reducer, problem.options);
+  }
+  if (call.flags & kHasMask) {
+    mask = argument(call.args, next++);
+    require(mask->dtype == DType::kBool, "the mask must be boolean");
+    problem.operands[kMask] = {mask->data, mask->dtype, mask->size};
+  }
+  problem.skip_nan = call.flags & kSkipNan;
+  const Buffer* partner = second ? &*second : mode == Complex::kAsPair ? &first : nullptr;
+  build_plan({&first, partner, mask ? &*mask : nullptr}, call, problem);
+  return next;
+}
+
+void read_initial(const Buffer& initial, const Signature& reducer, Problem& problem) {
+  const bool pair = problem.options.complex == Complex::kAsPair;
+  require(pair ? initial.complex : reducer.operands == 1, "this reduction takes no such initial");
+  const int64_t needed = problem.plan.kept.count * (pair ? 2 : 1);
+  require(needed == 0 || (initial.size > 0 && needed % initial.size == 0),
+          "the size of initial must divide that of the result");
+  problem.initial = read_terms(initial, reducer, problem.options);
+}
+
+void read_states(const Buffer& states, const Signature& reducer, StateExchange& exchange) {
+  require(states.dtype == DType::kU32 && states.shape.size() == 3 && states.shape[0] > 0 &&
+              states.shape[2] * 4 >= reducer.state_bytes && states.shape[2] % 2 == 0,
+          "states must be uint32[parts, outputs, words], with an even and sufficient word count");
+  exchange = {states.data, states.shape[0], states.shape[1], states.shape[2] * 4};
+}
+
+}  // namespace
+
+Buffer::Buffer(const ffi::AnyBuffer& buffer)
+    : data(static_cast<char*>(buffer.untyped_data())),
+      dtype(real_dtype(buffer.element_type())),
+      complex(buffer.element_type() == ffi::C64 || buffer.element_type() == ffi::C128),
+      size(buffer.element_count() * (complex ? 2 : 1)),
+      shape(buffer.dimensions()) {}
+
+Buffer argument(const ffi::RemainingArgs& args, size_t index) {
+  const auto buffer = args.get<ffi::AnyBuffer>(index);
+  require(buffer.has_value(), "an argument is missing");
+  return Buffer(*buffer);
+}
+
+Buffer result(const ffi::RemainingRets& rets, size_t index) {
+  auto buffer = rets.get<ffi::AnyBuffer>(index);
+  require(buffer.has_value(), "a result is missing");
+  return Buffer(**buffer);
+}
+
+const Signature& find_reducer(const Registry& registry, std::string_view op, Problem& problem) {
+  const Reduction* reduction = registry.find(op);
+  require(reduction, "there is no such reduction");
+  problem.options = reduction->options;
+  return *reduction->reducer;
+}
+
+Operand read_terms(const Buffer& buffer, const Signature& reducer, const Options& options) {
+  require(options.truth || is_float(reducer.input) || !is_float(buffer.dtype),
+          "a reduction of integers cannot read floats");
+  return {buffer.data, buffer.dtype, buffer.size};
+}
+
+void read_results(const ffi::RemainingRets& rets, size_t count, int64_t outputs,
+                  const Signature& reducer, Problem& problem) {
+  require(count >= 1 && count <= size_t(reducer.outputs), "the number of results is wrong");
+  for (size_t i = 0; i < count; ++i) {
+    const Buffer buffer = result(rets, i);
+    require(buffer.size == outputs, "a result has the wrong size");
+    require(is_float(buffer.dtype) == is_float(reducer.output) &&
+                size_of(buffer.dtype) <= size_of(reducer.output),
+            "a result has a dtype that this reduction cannot give");
+    problem.results[i] = {buffer.data, buffer.dtype};
+  }
+  problem.result_count = count;
+  problem.options.format = format_of(problem.results[0].dtype);
+  problem.options.wants_parts = count > 1;
+}
+
+const Signature& decode(const Call& call, Stage stage, const Registry& registry, Problem& problem) {
+  require((call.flags & ~(kHasMask | kHasInitial | kSkipNan | kUseFallback)) == 0,
+          "flags has unknown bits");
+  require(std::isfinite(call.ddof), "ddof must be finite");
+  const Signature* reducer = &find_reducer(registry, call.op, problem);
+  if (call.flags & kUseFallback) {
+    reducer = reducer->fallback;
+    require(reducer, "this reduction has no fallback");
+  }
+  problem.stage = stage;
+  problem.options.ddof = call.ddof;
+
+  size_t next = 0;
+  size_t results = call.ret_count;
+  if (stage == Stage::kCombine) {
+    read_states(argument(call.args, next++), *reducer, problem.exchange);
+    PlanBuilder builder(problem.plan);
+    builder.add_outer({problem.exchange.count, {}}, false);
+    builder.finish();
+    require(results >= 2, "the number of results is wrong");
+    const Buffer undecided = result(call.rets, --results);
+    require(undecided.dtype == DType::kBool && undecided.size == problem.exchange.count,
+            "the last result must have a boolean for each state");
+    problem.exchange.undecided = reinterpret_cast<uint8_t*>(undecided.data);
+  } else {
+    next = read_operands(call, *reducer, problem);
+  }
+
+  if (stage == Stage::kPartial) {
+    const Buffer window = argument(call.args, next++);
+    require(window.dtype == DType::kI32 && window.size == 1, "the window must be one int32");
+    require(results == 1, "the number of results is wrong");
+    read_states(result(call.rets, 0), *reducer, problem.exchange);
+    require(problem.exchange.parts == 1, "the states must be of one part");
+    problem.exchange.window = reinterpret_cast<const int32_t*>(window.data);
+  } else {
+    if (call.flags & kHasInitial) read_initial(argument(call.args, next++), *reducer, problem);
+    read_results(call.rets, results, problem.plan.kept.count, *reducer, problem);
+  }
+  require(next == call.args.size(), "there are too many arguments");
+  return *reducer;
+}
+
+}  // namespace jaxreduce

@@ -1,0 +1,24 @@
+// Function qualifiers for code that both the host compiler and nvcc read.
+#pragma once
+
+#ifdef __CUDACC__
+#define JR_SHARED __host__ __device__
+#else
+#define JR_SHARED
+#endif
+
+#ifdef __CUDA_ARCH__
+#define JR_UNROLL _Pragma("unroll")
+#else
+#define JR_UNROLL
+#endif
+
+#define JR_INLINE JR_SHARED inline __attribute__((always_inline))
+#define JR_OUTLINE JR_SHARED inline __attribute__((noinline))
+#define JR_LAMBDA __attribute__((always_inline))
+
+// Code that is compiled once per instruction set lives in this namespace. Otherwise the linker
+// could hand the AVX-512 copy of an inline function to a machine without AVX-512.
+#ifndef JR_TARGET
+#define JR_TARGET scalar
+#endif

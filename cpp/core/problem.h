@@ -1,0 +1,89 @@
+// A checked call, ready for a back end to run.
+#pragma once
+
+#include <cstdint>
+
+#include "core/dtype.h"
+#include "core/plan.h"
+
+namespace jaxreduce {
+
+// How a reduction reads a complex array.
+enum class Complex : uint8_t {
+  kRejected,
+  kEachPart,   // the parts are reduced apart, into a complex result
+  kBothParts,  // the parts are two terms of one output
+  kAsPair,     // the parts are the reducer's two operands; real arrays are rejected
+};
+
+// The run-time variations of a reducer. They cost a branch or an XOR, and save a compilation.
+struct Options {
+  Complex complex = Complex::kRejected;
+  bool divide = false;       // by the number of terms, less `ddof`
+  bool root = false;         // of the power that the reducer sums
+  bool lowest = false;       // select the least, or test for all
+  bool is_unsigned = false;  // the integer terms are unsigned
+  bool truth = false;        // read each element as `x != 0`
+
+  // Set for each call.
+  FloatFormat format = {};  // of the first result
+  double ddof = 0;
+  double elements_per_term = 1;  // a half where both parts of a complex element are terms
+  bool wants_parts = false;  // whether any result after the first is stored
+};
+
+struct Operand {
+  const char* data = nullptr;
+  DType dtype = DType::kBool;
+  int64_t size = 0;  // in elements
+};
+
+struct ResultBuffer {
+  char* data;
+  DType dtype;
+};
+
+enum class Stage : uint8_t {
+  kWhole,    // terms to results
+  kPartial,  // terms to unfinished states
+  kCombine,  // unfinished states to results
+};
+
+// Unfinished states on their way between devices: bytes of shape [parts][count][pitch].
+struct StateExchange {
+  char* states = nullptr;
+  int64_t parts = 0;
+  int64_t count = 0;
+  int64_t pitch = 0;
+  const int32_t* window = nullptr;  // kPartial emits `count` outputs from count * *window on
+  uint8_t* undecided = nullptr;     // kCombine flags the outputs that need the fallback
+
+  // The window's first output, or `outputs` if it has none.
+  JR_INLINE int64_t window_start(int64_t outputs) const {
+    return *window >= 0 && *window <= outputs / count ? *window * count : outputs;
+  }
+};
+
+struct Problem {
+  static constexpr int kMaxResults = 6;
+
+  Stage stage = Stage::kWhole;
+  Plan plan;
+  Options options;
+  Operand operands[kRoles];  // null where absent
+  bool skip_nan = false;
+
+  Operand initial;  // one more term for each output, repeated to cover them all
+
+  ResultBuffer results[kMaxResults];
+  int result_count = 0;
+
+  StateExchange exchange;
+
+  // The element of `initial` that belongs to an output. A pair's second part follows it.
+  JR_INLINE int64_t initial_offset(int64_t output) const {
+    return (options.complex == Complex::kAsPair ? 2 * output : output) % initial.size;
+  }
+};
+
+}  // namespace jaxreduce

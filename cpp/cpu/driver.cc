@@ -1,0 +1,197 @@
+#include "cpu/driver.h"
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <vector>
+
+#include "cpu/float_environment.h"
+#include "cpu/traverse.h"
+
+namespace jaxreduce::cpu {
+
+Counters counters;
+
+void Counters::note_heap(int64_t bytes) {
+  int64_t seen = largest_heap.load();
+  while (seen < bytes && !largest_heap.compare_exchange_weak(seen, bytes)) {
+  }
+}
+
+namespace {
+
+class Driver {
+ public:
+  // A kPartial problem's states start at `first_output`.
+  Driver(const Problem& problem, const Kernel& kernel, const Staging& staging,
+         int64_t first_output = 0)
+      : problem_(problem),
+        kernel_(kernel),
+        staging_(staging),
+        layout_(choose_layout(problem.plan, kernel, staging.lanes)),
+        first_output_(first_output) {}
+
+  void run(Range outputs, Threads& threads) const {
+    const Tiling tiles(layout_, outputs);
+    const int64_t pitch = round_up(std::min<int64_t>(layout_.tile, outputs.size()), staging_.lanes);
+    const Schedule schedule =
+        choose_schedule(layout_, tiles.count(), outputs.size(),
+                        size_of(problem_.operands[kFirst].dtype), pitch * kernel_.state_bytes);
+    if (schedule.splits > 1) {
+      for (const Range& range : run_split(tiles, schedule, pitch, threads)) {
+        fallback().run(range, threads);
+      }
+      return;
+    }
+    const auto task = [&](int64_t index) {
+      Workspace workspace(staging_);
+      const int64_t first = index * schedule.tiles_per_task;
+      run_tiles(tiles, {first, std::min(first + schedule.tiles_per_task, tiles.count())}, workspace);
+    };
+    const int64_t tasks = ceil_div(tiles.count(), schedule.tiles_per_task);
+    if (tasks == 1) return task(0);
+    counters.tasks += tasks;
+    threads.run(tasks, task);
+  }
+
+ private:
+  Driver fallback() const {
+    return Driver(problem_, *static_cast<const Kernel*>(kernel_.fallback), staging_);
+  }
+
+  void run_tiles(const Tiling& tiles, Range which, Workspace& workspace) const {
+    for (int64_t i = which.begin; i < which.end; ++i) {
+      const Range outputs = tiles[i];
+      Tile tile = fold_tile(problem_, kernel_, layout_, outputs, {0, layout_.rows}, workspace);
+      deliver(tile, outputs, [&](Range range) {
+        const Driver slow = fallback();
+        const Tiling redo(slow.layout_, range);
+        slow.run_tiles(redo, {0, redo.count()}, workspace);
+      });
+    }
+  }
+
+  // Each task folds some rows of one tile. Their states are merged in order. Returns the outputs
+  // that are undecided.
+  std::vector<Range> run_split(const Tiling& tiles, const Schedule& schedule, int64_t pitch,
+                               Threads& threads) const {
+    const int64_t tasks = tiles.count() * schedule.splits;
+    const int64_t task_bytes = pitch * kernel_.state_bytes;
+    const std::unique_ptr<char[]> memory(new char[tasks * task_bytes]);
+    counters.note_heap(tasks * task_bytes);
+    counters.tasks += tasks;
+    const auto saved = [&](int64_t tile, int64_t split) {
+      return States{memory.get() + (tile * schedule.splits + split) * task_bytes,
+                    pitch * kernel_.word_bytes};
+    };
+    threads.run(tasks, [&](int64_t task) {
+      Workspace workspace(staging_);
+      const int64_t index = task % tiles.count(), split = task / tiles.count();
+      const int64_t first_row = split * schedule.rows_per_split;
+      const Range rows{first_row, std::min(first_row + schedule.rows_per_split, layout_.rows)};
+      const Tile tile = fold_tile(problem_, kernel_, layout_, tiles[index], rows, workspace);
+      tile.copy(tile.states(), saved(index, split), tiles[index].size());
+    });
+
+    std::vector<Range> undecided;
+    Workspace workspace(staging_);
+    for (int64_t index = 0; index < tiles.count(); ++index) {
+      const int count = tiles[index].size();
+      Tile tile(problem_, kernel_, workspace, count);
+      tile.copy(saved(index, 0), tile.states(), count);
+      for (int64_t split = 1; split < schedule.splits; ++split) tile.merge(saved(index, split), count);
+      deliver(tile, tiles[index], [&](Range range) {
+        if (undecided.empty() || undecided.back().end != range.begin) undecided.push_back(range);
+        undecided.back().end = range.end;
+      });
+    }
+    return undecided;
+  }
+
+  // Writes a tile's results or states, and calls `redo` with each range that needs the fallback.
+  template <class Redo>
+  void deliver(Tile& tile, Range outputs, Redo redo) const {
+    const int count = outputs.size(), lanes = staging_.lanes;
+    if (problem_.stage == Stage::kPartial) {
+      const StateExchange& exchange = problem_.exchange;
+      return tile.pack(exchange.states + (outputs.begin - first_output_) * exchange.pitch,
+                       exchange.pitch, count);
+    }
+    Undecided undecided;
+    if (!tile.finish(outputs, undecided)) return;
+
+    // Outputs that share their vectors of terms are redone together, at no extra cost.
+    const int unit = layout_.along ? 1 : layout_.wrap > 1 ? count : lanes;
+    const auto needs_redo = [&](int at) {
+      return layout_.wrap > 1 ||
+             (undecided.groups[at / lanes] >> at % lanes & ((1u << unit) - 1)) != 0;
+    };
+    for (int begin = 0; begin < count; begin += unit) {
+      if (!needs_redo(begin)) continue;
+      int end = begin + unit;
+      while (end < count && needs_redo(end)) end += unit;
+      const Range range{outputs.begin + begin, outputs.begin + std::min(end, count)};
+      counters.redone += range.size();
+      redo(range);
+      begin = end;
+    }
+  }
+
+  const Problem& problem_;
+  const Kernel& kernel_;
+  const Staging& staging_;
+  const Layout layout_;
+  const int64_t first_output_;
+};
+
+// A window may reach past the outputs, or lie outside them. Its other states are zeros.
+void emit_states(const Problem& problem, const Kernel& kernel, const Staging& staging,
+                 Threads& threads) {
+  const StateExchange& exchange = problem.exchange;
+  const int64_t outputs = problem.plan.kept.count;
+  const int64_t begin = exchange.window_start(outputs);
+  const Range range{begin, std::min(begin + exchange.count, outputs)};
+  std::memset(exchange.states + range.size() * exchange.pitch, 0,
+              (exchange.count - range.size()) * exchange.pitch);
+  if (range.size() > 0) Driver(problem, kernel, staging, begin).run(range, threads);
+}
+
+void combine_states(const Problem& problem, const Kernel& kernel, const Staging& staging,
+                    Threads& threads) {
+  const StateExchange& exchange = problem.exchange;
+  const int lanes = staging.lanes, tile_size = lane_capacity(kernel, lanes);
+  constexpr int kTilesPerTask = 16;
+  threads.run(ceil_div(exchange.count, kTilesPerTask * tile_size), [&](int64_t task) {
+    Workspace workspace(staging);
+    const int64_t end = std::min((task + 1) * kTilesPerTask * tile_size, exchange.count);
+    for (int64_t first = task * kTilesPerTask * tile_size; first < end; first += tile_size) {
+      const int count = std::min<int64_t>(tile_size, end - first);
+      Tile tile(problem, kernel, workspace, count);
+      tile.clear();
+      for (int64_t part = 0; part < exchange.parts; ++part) {
+        tile.merge_packed(exchange.states + (part * exchange.count + first) * exchange.pitch,
+                          exchange.pitch, count);
+      }
+      Undecided undecided;
+      const bool any = tile.finish({first, first + count}, undecided);
+      for (int i = 0; i < count; ++i) {
+        exchange.undecided[first + i] = any && (undecided.groups[i / lanes] >> i % lanes & 1);
+      }
+    }
+  });
+}
+
+}  // namespace
+
+void run(const Problem& problem, const Kernel& kernel, const Staging& staging, Threads& threads) {
+  counters.calls.fetch_add(1, std::memory_order_relaxed);
+  const FloatEnvironment environment(FloatEnvironment::kNearest);
+  if (problem.stage == Stage::kWhole) {
+    const Range outputs{0, problem.plan.kept.count};
+    if (outputs.size() > 0) Driver(problem, kernel, staging).run(outputs, threads);
+  } else if (problem.exchange.count > 0) {
+    (problem.stage == Stage::kPartial ? emit_states : combine_states)(problem, kernel, staging, threads);
+  }
+}
+
+}  // namespace jaxreduce::cpu

@@ -1,0 +1,81 @@
+// The boundary between the driver, which is compiled once, and the vector code, which is compiled
+// for each instruction set. Only plain data and function pointers cross it.
+#pragma once
+
+#include <cstddef>
+
+#include "core/registry.h"
+
+namespace jaxreduce::cpu {
+
+inline constexpr int kMaxLanes = 16;
+
+// The states of many lanes. Each word of a state has a plane of its own, so that a vector of states
+// can start at any lane.
+struct States {
+  char* data;
+  ptrdiff_t plane;  // bytes
+};
+
+// Vectors of terms, at data + step * step_bytes + group * group_bytes.
+struct Stream {
+  const char* data = nullptr;
+  ptrdiff_t step_bytes = 0;
+  ptrdiff_t group_bytes = 0;
+  ptrdiff_t prefetch_bytes = 0;
+};
+
+// What one fold takes: `steps` terms for each of `groups` vectors of states.
+struct Panel {
+  Stream streams[kRoles];  // the mask, if any, as int32s
+  int steps;
+  int groups;
+  bool fresh;  // the states hold nothing yet
+  bool skip_nan;
+
+  // A term stands at position + step * position_step + lane_positions[group * pitch + lane].
+  int64_t position;
+  int64_t position_step;
+  const int32_t* lane_positions;
+  int lane_positions_pitch;
+};
+
+struct Kernel : Signature {
+  int word_bytes;
+  int min_block;
+  bool rounds_up;  // fold and merge must be called with the rounding mode set upward
+  void (*clear)(States states, int groups);
+  void (*fold)(States states, const Panel& panel, const Options& options);
+  void (*merge)(States into, States from, int groups);
+  // Writes whole vectors to each of `outputs`, and for each group a bit for each undecided lane.
+  // Returns whether there is any.
+  bool (*finish)(States states, int lanes, const Options& options, char* const* outputs,
+                 int output_count, uint16_t* undecided);
+};
+
+// `runs` runs of `length` elements each.
+struct Runs {
+  const char* data;
+  ptrdiff_t pitch;  // bytes from one run to the next
+  int runs;
+  int length;
+  ptrdiff_t prefetch_bytes = 0;
+};
+
+// What moves terms into the shape and type that a fold takes, and results out of it.
+struct Staging {
+  int lanes;
+  // Pads each run with zeros to whole vectors.
+  void (*convert)(const Runs& from, DType from_type, char* to, DType to_type, bool truth);
+  // Each run becomes a lane, and the last fills up its vector. Reads up to 15 bytes past each run.
+  void (*transpose)(const Runs& from, int element_bytes, char* to, ptrdiff_t to_pitch);
+  void (*store)(const char* from, DType from_type, char* to, DType to_type, int count);
+};
+
+struct InstructionSet {
+  const char* name;
+  const Staging* staging;
+  Registry registry;
+};
+
+}  // namespace jaxreduce::cpu

@@ -1,0 +1,207 @@
+// The vector loops around one family of reducers. Compiled for each family and instruction set.
+#include JR_FAMILY_HEADER
+
+#include "core/block.h"
+#include "cpu/kernel.h"
+
+namespace jaxreduce::inline JR_TARGET {
+namespace {
+
+using cpu::Panel;
+using cpu::States;
+using cpu::Stream;
+
+template <class T, int kOperands, bool kIsGuarded>
+class Block : public BlockReading<Block<T, kOperands, kIsGuarded>, T> {
+ public:
+  static constexpr bool kGuarded = kIsGuarded;
+
+  JR_INLINE Block(const Panel& panel, int group)
+      : keep_nan_(Lanes<T>(panel.skip_nan) == T(0)),
+        size_(panel.steps),
+        position_(panel.position),
+        position_step_(panel.position_step),
+        lane_positions_(panel.lane_positions + group * panel.lane_positions_pitch) {
+    for_each_role([&](int role) JR_LAMBDA {
+      const Stream& stream = panel.streams[role];
+      data_[role] = stream.data + group * stream.group_bytes;
+      step_[role] = stream.step_bytes;
+      prefetch_[role] = stream.prefetch_bytes;
+    });
+  }
+
+  JR_INLINE int size() const { return size_; }
+
+  JR_INLINE Lanes<T> raw(int i, int role = kFirst) const { return Lanes<T>::load(at(i, role)); }
+
+  JR_INLINE MaskOf<T> valid(int i) const {
+    if constexpr (kGuarded) {
+      const auto kept = cast<IntOf<T>>(I32::load(at(i, kMask))) != 0;
+      return kIsFloat<T> ? kept & ((raw(i) == raw(i)) | keep_nan_) : kept;
+    } else {
+      return Lanes<IntOf<T>>(0) == 0;
+    }
+  }
+
+  JR_INLINE F64 wide(int i, Lanes<T> fill, int role = kFirst) const {
+    if constexpr (!kGuarded && std::is_same_v<T, float>) {
+      return load_as_doubles(at(i, role));
+    } else {
+      return cast<double>(this->get(i, fill, role));
+    }
+  }
+
+  JR_INLINE I64 position(I64 i) const {
+    return i * position_step_ + position_ + cast<int64_t>(I32::load(lane_positions_));
+  }
+
+  template <class Visit>
+  JR_INLINE void peek_each(Visit visit) const {
+    for (int i = 0; i < size_; ++i) visit(i);
+  }
+
+  template <class Visit>
+  JR_INLINE void for_each(Visit visit) const {
+    for (int i = 0; i < size_; ++i) {
+      for (int role = 0; role < kOperands; ++role) {
+        for (size_t line = 0; line < sizeof(Lanes<T>); line += 64) {
+          __builtin_prefetch(at(i, role) + prefetch_[role] + line, 0, 2);
+        }
+      }
+      visit(i);
+    }
+  }
+
+  template <int kRun, class Visit>
+  JR_INLINE void for_each_run(Visit visit) const {
+    Block run = *this;
+    for (int left = size_; left > 0; left -= kRun) {
+      run.size_ = lesser_of(left, kRun);
+      visit(run);
+      for_each_role([&](int role) JR_LAMBDA { run.data_[role] += kRun * step_[role]; });
+      run.position_ += kRun * position_step_;
+    }
+  }
+
+ private:
+  template <class Visit>
+  JR_INLINE static void for_each_role(Visit visit) {
+    visit(kFirst);
+    if constexpr (kOperands == 2) visit(kSecond);
+    if constexpr (kGuarded) visit(kMask);
+  }
+
+  JR_INLINE const char* at(int i, int role) const { return data_[role] + i * step_[role]; }
+
+  MaskOf<T> keep_nan_;
+  const char* data_[kRoles] = {};
+  ptrdiff_t step_[kRoles] = {};
+  ptrdiff_t prefetch_[kRoles] = {};
+  int size_;
+  int64_t position_;
+  int64_t position_step_;
+  const int32_t* lane_positions_;
+};
+
+template <class R>
+struct Compiled {
+  using State = typename R::State;
+  using Words = Lanes<typename R::Word>;
+  using Output = typename R::Output;
+  static constexpr int kWords = sizeof(State) / sizeof(Words);
+  static constexpr int kRegisters = kWords * Words::kParts;
+
+  // Register by register, so that a small state never touches the stack.
+  template <class Copy>
+  JR_INLINE static void for_each_register(States states, int group, Copy copy) {
+#pragma GCC unroll 20
+    for (int r = 0; r < kRegisters; ++r) {
+      copy(r * JR_VECTOR_BYTES, states.data + r / Words::kParts * states.plane +
+                                    group * sizeof(Words) + r % Words::kParts * JR_VECTOR_BYTES);
+    }
+  }
+
+  JR_INLINE static State load(States states, int group) {
+    State state;
+    for_each_register(states, group, [&](int offset, const char* memory) JR_LAMBDA {
+      native::store<typename R::Word>(reinterpret_cast<char*>(&state) + offset,
+                                      native::load<typename R::Word>(memory));
+    });
+    return state;
+  }
+
+  JR_INLINE static void store(const State& state, States states, int group) {
+    for_each_register(states, group, [&](int offset, char* memory) JR_LAMBDA {
+      native::store<typename R::Word>(
+          memory, native::load<typename R::Word>(reinterpret_cast<const char*>(&state) + offset));
+    });
+  }
+
+  static void clear(States states, int groups) {
+    for (int group = 0; group < groups; ++group) store(R::identity(), states, group);
+  }
+
+  template <bool kGuarded>
+  JR_OUTLINE static void fold_groups(States states, const Panel panel, const Options options) {
+    for (int group = 0; group < panel.groups; ++group) {
+      State state = panel.fresh ? R::identity() : load(states, group);
+      Block<typename R::Input, R::kOperands, kGuarded>(panel, group)
+          .template for_each_run<kMaxBlock>(
+              [&](const auto& block) JR_LAMBDA { R::fold(state, block, options); });
+      store(state, states, group);
+    }
+  }
+
+  static void fold(States states, const Panel& panel, const Options& options) {
+    (panel.streams[kMask].data ? fold_groups<true> : fold_groups<false>)(states, panel, options);
+  }
+
+  static void merge(States into, States from, int groups) {
+    for (int group = 0; group < groups; ++group) {
+      State state = load(into, group);
+      R::merge(state, load(from, group));
+      store(state, into, group);
+    }
+  }
+
+  static bool finish(States states, int lanes, const Options& shared_options, char* const* outputs,
+                     int output_count, uint16_t* undecided) {
+    const Options options = shared_options;  // a copy that no store can alias
+    uint32_t any_undecided = 0;
+    for (int group = 0; group * kLanes < lanes; ++group) {
+      const int live = lesser_of(lanes - group * kLanes, kLanes);
+      const auto finished = R::finish(load(states, group), options, live);
+#pragma GCC unroll 6
+      for (int k = 0; k < R::kOutputs; ++k) {
+        if (k > 0 && k >= output_count) break;
+        Lanes<Output> value = finished.values[k];
+        if constexpr (kIsFloat<Output>) value = canonical_nan(value);
+        value.store(outputs[k] + group * sizeof value);
+      }
+      if constexpr (!std::is_void_v<typename R::Fallback>) {
+        any_undecided |= undecided[group] = lane_bits(!finished.decided) & ((1u << live) - 1);
+      }
+    }
+    return any_undecided != 0;
+  }
+
+  static constexpr const Signature* fallback() {
+    if constexpr (std::is_void_v<typename R::Fallback>) {
+      return nullptr;
+    } else {
+      return &Compiled<typename R::Fallback>::kValue;
+    }
+  }
+
+  static constexpr cpu::Kernel kValue = {signature_of<R>(fallback()), sizeof(typename R::Word),
+                                         R::kMinBlock, R::kRoundsUp, clear, fold, merge, finish};
+};
+
+}  // namespace
+
+#define JR_DEFINE_FAMILY_(family) \
+  void add_##family##_kernels(Registry& registry) { register_##family(Registrar<Compiled>{registry}); }
+#define JR_DEFINE_FAMILY(family) JR_DEFINE_FAMILY_(family)
+JR_DEFINE_FAMILY(JR_FAMILY)
+
+}  // namespace jaxreduce::inline JR_TARGET

@@ -1,0 +1,68 @@
+// How a plan's terms are dealt to vector lanes, and its work to tasks. Only the shape decides, so
+// the bits of a result never depend on the number of threads.
+//
+//   long rows     (`along`)  each output has a vector of its own, which runs along its terms
+//   columns                  each output has a lane, and a step loads neighbouring outputs
+//   short rows               the same, with the tile transposed on the way
+//   few columns   (`wrap`)   several rows stand side by side, to fill whole vectors
+//   interleaved   (`inner`)  a short innermost reduced axis is spread over lanes, like a kept one
+//   small pieces             a tile crosses lines of outputs, and its terms are gathered
+#pragma once
+
+#include "cpu/kernel.h"
+
+namespace jaxreduce::cpu {
+
+// Both fit the first-level cache beside what a fold streams through it.
+inline constexpr int kTileBytes = 16 << 10;
+inline constexpr int kStateBytes = 48 << 10;
+inline constexpr int kMaxTileLanes = 1024;
+
+struct Range {
+  int64_t begin;
+  int64_t end;
+
+  int64_t size() const { return end - begin; }
+};
+
+struct Layout {
+  bool along = false;
+  int wrap = 1;
+  int inner = 1;
+  int stream;       // the reduced axis that steps run along
+  int64_t rows;     // the number of terms, counting `inner` of them as one
+  int64_t line;     // no tile crosses a multiple of this many outputs
+  int tile;         // the most outputs that are folded together
+  int steps;        // the most terms that one fold gives to a lane
+};
+
+// The most lanes whose states, and a vector of padding, fit in kStateBytes.
+int lane_capacity(const Kernel& kernel, int lanes);
+
+Layout choose_layout(const Plan& plan, const Kernel& kernel, int lanes);
+
+// The tiles that cover a range of outputs.
+class Tiling {
+ public:
+  Tiling(const Layout& layout, Range outputs);
+
+  int64_t count() const { return end_ - first_; }
+  Range operator[](int64_t index) const;
+
+ private:
+  int64_t tile_of(int64_t output) const;
+
+  Range outputs_;
+  int64_t line_, tile_, per_line_, first_, end_;
+};
+
+struct Schedule {
+  int64_t splits;          // of each tile's rows
+  int64_t tiles_per_task;  // 1 if the rows are split
+  int64_t rows_per_split;
+};
+
+Schedule choose_schedule(const Layout& layout, int64_t tiles, int64_t outputs, int element_bytes,
+                         int64_t tile_state_bytes);
+
+}  // namespace jaxreduce::cpu

@@ -1,0 +1,79 @@
+// The CPU back end's FFI handlers, and the Python module that hands them to JAX.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "core/call.h"
+#include "cpu/dispatch.h"
+#include "cpu/driver.h"
+
+namespace jaxreduce::cpu {
+namespace {
+
+namespace nb = nanobind;
+
+class XlaThreads final : public Threads {
+ public:
+  explicit XlaThreads(ffi::ThreadPool& pool) : pool_(pool) {}
+  int64_t size() const override { return pool_.num_threads(); }
+
+ private:
+  void schedule(std::function<void()> helper) override { pool_.Schedule(std::move(helper)); }
+  ffi::ThreadPool& pool_;
+};
+
+template <Stage kStage>
+ffi::Error reduce(ffi::ThreadPool pool, std::string_view op, ffi::Span<const int64_t> axes,
+                  ffi::Span<const int64_t> orders, int32_t flags, double ddof, ffi::RemainingArgs args, ffi::RemainingRets rets) {
+  return report_errors(op, [&] {
+    const InstructionSet& set = instruction_set();
+    Problem problem;
+    const Signature& reducer =
+        decode({op, axes, orders, flags, ddof, args, rets, rets.size()}, kStage, set.registry, problem);
+    XlaThreads threads(pool);
+    run(problem, static_cast<const Kernel&>(reducer), *set.staging, threads);
+  });
+}
+
+template <Stage kStage>
+XLA_FFI_Error* reduce_handler(XLA_FFI_CallFrame* frame) {
+  static auto* const handler =
+      bind_call(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()).To(reduce<kStage>).release();
+  return handler->Call(frame);
+}
+
+nb::capsule capsule(XLA_FFI_Handler* handler) { return nb::capsule(reinterpret_cast<void*>(handler)); }
+
+}  // namespace
+
+NB_MODULE(_cpu, module) {
+  module.attr("JAXLIB_VERSION") = JR_JAXLIB_VERSION;
+  module.def("handlers", [] {
+    nb::dict handlers;
+    handlers["jaxreduce_reduce_v1"] = capsule(reduce_handler<Stage::kWhole>);
+    handlers["jaxreduce_partial_v1"] = capsule(reduce_handler<Stage::kPartial>);
+    handlers["jaxreduce_combine_v1"] = capsule(reduce_handler<Stage::kCombine>);
+    return handlers;
+  });
+  module.def("state_bytes", [] {
+    nb::dict sizes;
+    instruction_set().registry.for_each([&](const char* name, const Reduction& reduction) {
+      const Signature* fallback = reduction.reducer->fallback;
+      sizes[name] = nb::make_tuple(reduction.reducer->state_bytes, fallback ? fallback->state_bytes : 0);
+    });
+    return sizes;
+  });
+  module.def("available_instruction_sets", available_instruction_sets);
+  module.def("use_instruction_set", use_instruction_set);
+  module.def("instruction_set", [] { return instruction_set().name; });
+  module.def("counters", [] {
+    nb::dict totals;
+    totals["calls"] = counters.calls.load();
+    totals["tasks"] = counters.tasks.load();
+    totals["redone"] = counters.redone.load();
+    totals["largest_heap"] = counters.largest_heap.exchange(0);  // since the last look
+    return totals;
+  });
+}
+
+}  // namespace jaxreduce::cpu

@@ -1,0 +1,145 @@
+#include "cpu/reader.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+namespace jaxreduce::cpu {
+namespace {
+
+// Far enough ahead to cover the latency of memory, and to cross into the next page in time.
+constexpr ptrdiff_t kPrefetchBytes = 4096;
+
+constexpr auto kAllTrue = [] {
+  std::array<char, kMaxTileLanes> mask;
+  mask.fill(1);
+  return mask;
+}();
+alignas(64) constexpr int32_t kTrueVector[kMaxLanes] = {1, 1, 1, 1, 1, 1, 1, 1,
+                                                        1, 1, 1, 1, 1, 1, 1, 1};
+
+bool is_stored_as(DType stored, DType wanted) {
+  return size_of(stored) == size_of(wanted) && is_float(stored) == is_float(wanted);
+}
+
+// Where the patch after this one lies, in bytes.
+ptrdiff_t next_patch(const Patch& patch, int role, int element_bytes) {
+  return patch.along ? kPrefetchBytes : patch.runs * patch.run_stride[role] * element_bytes;
+}
+
+template <class T>
+void gather_runs(const char* data, const Patch& patch, int role, int runs, int length, char* tile) {
+  T* __restrict to = reinterpret_cast<T*>(tile);
+  const int64_t* table = patch.tables[role];
+  const int64_t stride = patch.stride[role];
+  for (int run = 0; run < runs; ++run, to += length) {
+    const T* from = reinterpret_cast<const T*>(data) + run * patch.run_stride[role];
+    if (table) {
+#pragma GCC unroll 4
+      for (int i = 0; i < length; ++i) to[i] = from[table[i]];
+    } else if (stride == 0) {
+      std::fill_n(to, length, *from);
+    } else {
+#pragma GCC unroll 4
+      for (int i = 0; i < length; ++i) to[i] = from[i * stride];
+    }
+  }
+}
+
+}  // namespace
+
+void Reader::read(const Operand (&operands)[kRoles], const Patch& patch, const Kernel& kernel,
+                  bool truth, Panel& panel) {
+  for (int role = 0; role < kernel.operands; ++role) {
+    panel.streams[role] = read_one({operands[role], kernel.input, truth, role}, patch);
+  }
+  if (operands[kMask].data) {
+    panel.streams[kMask] = read_one({operands[kMask], DType::kI32, false, kMask}, patch);
+  } else if (patch.ragged) {
+    const Operand all{kAllTrue.data(), DType::kBool, kAllTrue.size()};
+    panel.streams[kMask] = convert({all, DType::kI32, false, kMask}, {all.data, 0, 1, patch.length});
+  } else {
+    panel.streams[kMask] = {panel.skip_nan ? reinterpret_cast<const char*>(kTrueVector) : nullptr};
+  }
+
+  panel.steps = patch.runs;
+  panel.groups = ceil_div(patch.length, staging_.lanes);
+  if (patch.along) {
+    std::swap(panel.steps, panel.groups);
+    for (Stream& stream : panel.streams) std::swap(stream.step_bytes, stream.group_bytes);
+  }
+}
+
+// The result's steps are the patch's runs.
+Stream Reader::read_one(const Source& source, const Patch& patch) {
+  const Operand& operand = source.operand;
+  const int role = source.role, lanes = staging_.lanes, bytes = size_of(operand.dtype);
+  const int64_t origin = patch.origin[role], run_stride = patch.run_stride[role];
+  const int64_t stride = patch.stride[role];
+  const int runs = run_stride == 0 ? 1 : patch.runs;
+  const bool needs_zeros = patch.ragged && role == kMask;
+  if (patch.tables[role]) return gather(source, patch, runs, patch.length);
+
+  if (stride == 1 || patch.length == 1) {
+    const char* data = operand.data + origin * bytes;
+    const ptrdiff_t ahead = next_patch(patch, role, bytes);
+    // Lanes past the end of a run are masked or thrown away, so they only have to be readable.
+    const int64_t end = origin + (runs - 1) * run_stride + round_up(patch.length, lanes);
+    if (is_stored_as(operand.dtype, source.type) && !source.truth && end <= operand.size) {
+      return {data, run_stride * bytes, lanes * bytes, ahead};
+    }
+    return convert(source, {data, run_stride * bytes, runs, patch.length, ahead});
+  }
+  if (stride == 0 && !needs_zeros) {
+    Stream repeated = gather(source, patch, runs, lanes);
+    repeated.group_bytes = 0;
+    return repeated;
+  }
+  if (run_stride == 1 && !needs_zeros) return transpose(source, patch);
+  return gather(source, patch, runs, patch.length);
+}
+
+Stream Reader::convert(const Source& source, const Runs& runs) {
+  char* tile = tiles_[source.role];
+  staging_.convert(runs, source.operand.dtype, tile, source.type, source.truth);
+  const int bytes = size_of(source.type);
+  return {tile, runs.runs == 1 ? 0 : round_up(runs.length, staging_.lanes) * bytes,
+          staging_.lanes * bytes};
+}
+
+Stream Reader::transpose(const Source& source, const Patch& patch) {
+  const Operand& operand = source.operand;
+  const int lanes = staging_.lanes, from_bytes = size_of(operand.dtype), bytes = size_of(source.type);
+  const int64_t origin = patch.origin[source.role], stride = patch.stride[source.role];
+  const bool dense = stride == patch.runs;
+  const ptrdiff_t ahead = std::max<ptrdiff_t>(patch.length * stride * from_bytes, kPrefetchBytes);
+  Runs rows{operand.data + origin * from_bytes, stride * from_bytes, patch.length, patch.runs,
+            dense ? ahead : 0};
+
+  const int64_t end = origin + (patch.length - 1) * stride + patch.runs + 4;
+  if (!is_stored_as(operand.dtype, source.type) || source.truth || end > operand.size) {
+    const int64_t pitch = dense ? patch.runs : round_up(patch.runs, lanes);
+    if (patch.length * pitch * bytes > 2 * kTileBytes - 128) {
+      return gather(source, patch, patch.runs, patch.length);
+    }
+    staging_.convert(dense ? Runs{rows.data, 0, 1, patch.length * patch.runs, ahead} : rows,
+                     operand.dtype, spare_, source.type, source.truth);
+    rows = {spare_, pitch * bytes, patch.length, patch.runs};
+  }
+  const ptrdiff_t tile_pitch = round_up(patch.length, lanes) * bytes;
+  staging_.transpose(rows, bytes, tiles_[source.role], tile_pitch);
+  return {tiles_[source.role], tile_pitch, lanes * bytes};
+}
+
+Stream Reader::gather(const Source& source, const Patch& patch, int runs, int length) {
+  const int bytes = size_of(source.operand.dtype);
+  const auto gather_as = bytes == 1   ? gather_runs<uint8_t>
+                         : bytes == 2 ? gather_runs<uint16_t>
+                         : bytes == 4 ? gather_runs<uint32_t>
+                                      : gather_runs<uint64_t>;
+  gather_as(source.operand.data + patch.origin[source.role] * bytes, patch, source.role, runs,
+            length, spare_);
+  return convert(source, {spare_, length * bytes, runs, length});
+}
+
+}  // namespace jaxreduce::cpu

@@ -1,0 +1,49 @@
+// The reading stage: it presents any patch of the operands to a fold as vectors of the fold's type.
+// What is already so is read in place; the rest passes through a tile in the first-level cache.
+#pragma once
+
+#include "cpu/layout.h"
+
+namespace jaxreduce::cpu {
+
+// `runs` runs of `length` elements. Element i of run r is at origin + r * run_stride + i * stride,
+// or, for an operand with a table, at origin + r * run_stride + table[i].
+struct Patch {
+  Offsets origin;
+  Offsets run_stride;
+  Offsets stride;
+  int runs;
+  int length;
+  bool along = false;   // a run is one group's steps, not one step's groups
+  bool ragged = false;  // the lanes past `length` belong to live outputs, and must be masked
+  const int64_t* tables[kRoles] = {};
+};
+
+class Reader {
+ public:
+  explicit Reader(const Staging& staging) : staging_(staging) {}
+
+  // Fills the streams and the extent of `panel`. A patch, padded, must fit in kTileBytes.
+  void read(const Operand (&operands)[kRoles], const Patch& patch, const Kernel& kernel, bool truth,
+            Panel& panel);
+
+ private:
+  struct Source {
+    const Operand& operand;
+    DType type;
+    bool truth;
+    int role;
+  };
+
+  Stream read_one(const Source& source, const Patch& patch);
+  Stream transpose(const Source& source, const Patch& patch);
+  Stream gather(const Source& source, const Patch& patch, int runs, int length);
+  Stream convert(const Source& source, const Runs& runs);
+
+  const Staging& staging_;
+  alignas(64) char tiles_[kRoles][kTileBytes + 64];
+  // Holds a patch before its last step, as elements of up to twice the fold's size.
+  alignas(64) char spare_[2 * kTileBytes + 64];
+};
+
+}  // namespace jaxreduce::cpu

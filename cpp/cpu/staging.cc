@@ -1,0 +1,203 @@
+// Conversion and transposition of cache-sized tiles. Compiled for each instruction set.
+#include "cpu/kernel.h"
+#include "math/half.h"
+
+namespace jaxreduce::inline JR_TARGET {
+namespace {
+
+using cpu::Runs;
+
+// Loads a vector of T, in the narrowest type of lanes that holds it.
+template <class T>
+JR_INLINE auto load_lanes(const char* from) {
+#if JR_VECTOR_BYTES >= 32
+  if constexpr (std::is_same_v<T, Float16>) {
+    F32 x;
+    x.part[0] = JR_X86(cvtph_ps)(native::load_half<long long>(from));
+    return x;
+  } else
+#endif
+  if constexpr (sizeof(T) >= 4) {
+    return Lanes<T>::load(from);
+  } else if constexpr (kIsFloat<T>) {
+    return from_bits(Tag<T>{}, bits_of(load_lanes<uint16_t>(from)));
+  } else {
+    I32 x;
+    x.part[0] = native::load_small<T>(from);
+    return x;
+  }
+}
+
+template <class To, class From, bool kTruth>
+JR_INLINE auto convert_lanes(const char* from) {
+  const auto x = load_lanes<From>(from);
+  if constexpr (kTruth) {
+    using Element = ElementOf<decltype(x)>;
+    return cast<To>(select(x != Element(0), Lanes<IntOf<Element>>(1), 0));
+  } else {
+    return cast<To>(x);
+  }
+}
+
+template <class To, class From, bool kTruth = false>
+void convert_runs(const Runs runs, char* to) {
+  constexpr int kBytes = kLanes * sizeof(From);
+  const auto convert_one = [&to](const char* from) JR_LAMBDA {
+    const auto x = convert_lanes<To, From, kTruth>(from);
+    x.store(to);
+    to += sizeof x;
+  };
+  for (int run = 0; run < runs.runs; ++run) {
+    const char* from = runs.data + run * runs.pitch;
+    for (int i = 0; i < runs.length / kLanes; ++i, from += kBytes) {
+      for (int line = 0; line < kBytes; line += 64) {
+        __builtin_prefetch(from + runs.prefetch_bytes + line, 0, 2);
+      }
+      convert_one(from);
+    }
+    if (const int tail = runs.length % kLanes) {
+      alignas(JR_VECTOR_BYTES) char padded[2 * JR_VECTOR_BYTES];
+      native::load_partial(padded, from, tail * sizeof(From));
+      convert_one(padded);
+    }
+  }
+}
+
+void convert(const Runs& runs, DType from_type, char* to, DType to_type, bool truth) {
+  visit_dtype(from_type, [&]<class From>(Tag<From>) {
+    if (truth && to_type == DType::kI32) return convert_runs<int32_t, From, true>(runs, to);
+    if (truth) return convert_runs<int64_t, From, true>(runs, to);
+    if (to_type == DType::kF32) return convert_runs<float, From>(runs, to);
+    if (to_type == DType::kF64) return convert_runs<double, From>(runs, to);
+    if constexpr (!kIsFloat<From>) {
+      if (to_type == DType::kI32) return convert_runs<int32_t, From>(runs, to);
+      return convert_runs<int64_t, From>(runs, to);
+    }
+  });
+}
+
+// A register is a row of 16-byte pieces. Shuffles within pieces are cheap on every machine, and so
+// is loading a register piece by piece.
+template <class T>
+struct Transposer {
+  using Register = native::Register<T>;
+  static constexpr int kSide = 16 / sizeof(T);
+  static constexpr int kCount = native::kCount<T>;
+
+  template <class Address>
+  JR_INLINE static auto load_pieces(Address piece_at) {
+#if JR_VECTOR_BYTES >= 32
+    const auto piece = [&](int i) JR_LAMBDA { return native::load_vector<__m128>(piece_at(i)); };
+#if JR_VECTOR_BYTES == 64
+    __m512 x = _mm512_castps128_ps512(piece(0));
+    x = _mm512_insertf32x4(x, piece(1), 1);
+    x = _mm512_insertf32x4(x, piece(2), 2);
+    return Register(_mm512_insertf32x4(x, piece(3), 3));
+#else
+    return Register(_mm256_insertf128_ps(_mm256_castps128_ps256(piece(0)), piece(1), 1));
+#endif
+#else
+    return native::load<T>(piece_at(0));
+#endif
+  }
+
+  // Alternates between the low, or high, halves of two registers' pieces.
+  template <int kHigh>
+  static constexpr int interleaved(int i) {
+    return i / kSide * kSide + i % kSide / 2 + kHigh * kSide / 2 + i % 2 * kCount;
+  }
+
+  // Transposes kCount runs. `run_at` gives the address of each.
+  template <class Address>
+  JR_INLINE static void strip(Address run_at, int length, char* to, ptrdiff_t to_pitch) {
+    for (int column = 0; column < length; column += kSide) {
+      Register x[kSide], y[kSide];
+#pragma GCC unroll 4
+      for (int r = 0; r < kSide; ++r) {
+        x[r] = load_pieces([&](int piece) JR_LAMBDA {
+          return run_at(piece * kSide + r) + column * sizeof(T);
+        });
+      }
+#pragma GCC unroll 2
+      for (int round = 1; round < kSide; round *= 2) {
+#pragma GCC unroll 2
+        for (int r = 0; r < kSide / 2; ++r) {
+          y[2 * r] = native::shuffle<kCount, interleaved<0>>(x[r], x[r + kSide / 2]);
+          y[2 * r + 1] = native::shuffle<kCount, interleaved<1>>(x[r], x[r + kSide / 2]);
+        }
+#pragma GCC unroll 4
+        for (int r = 0; r < kSide; ++r) x[r] = y[r];
+      }
+#pragma GCC unroll 4
+      for (int r = 0; r < kSide; ++r) {
+        if (column + r < length) native::store<T>(to + (column + r) * to_pitch, x[r]);
+      }
+    }
+  }
+
+  static void run(const Runs runs, char* to, ptrdiff_t to_pitch) {
+    int first = 0;
+    for (; first + kCount <= runs.runs; first += kCount, to += JR_VECTOR_BYTES) {
+      const char* from = runs.data + first * runs.pitch;
+      if (runs.prefetch_bytes) {
+        for (int line = 0; line < runs.length * JR_VECTOR_BYTES; line += 64) {
+          __builtin_prefetch(from + runs.prefetch_bytes + line, 0, 2);
+        }
+      }
+      strip([&](int r) JR_LAMBDA { return from + r * runs.pitch; }, runs.length, to, to_pitch);
+    }
+    for (; first < round_up(runs.runs, kLanes); first += kCount, to += JR_VECTOR_BYTES) {
+      strip([&](int r) JR_LAMBDA {
+        return runs.data + lesser_of(first + r, runs.runs - 1) * runs.pitch;
+      }, runs.length, to, to_pitch);
+    }
+  }
+};
+
+void transpose(const Runs& runs, int element_bytes, char* to, ptrdiff_t to_pitch) {
+  (element_bytes == 4 ? Transposer<float>::run : Transposer<double>::run)(runs, to, to_pitch);
+}
+
+template <class To, class From>
+void store_as(const char* from, char* to, int count) {
+  if constexpr (sizeof(To) == sizeof(From)) {
+    memcpy(to, from, count * sizeof(To));
+  } else {
+    using Bits = std::conditional_t<kIsFloat<To> && sizeof(To) == 2, uint16_t, To>;
+    for (int i = 0; i < count; i += kLanes) {
+      const auto narrowed = [&](auto x) JR_LAMBDA {
+        return __builtin_convertvector(x.part[0], native::Register<Bits, kLanes * sizeof(Bits)>);
+      };
+      const auto x = cast<std::conditional_t<kIsFloat<To>, float, int32_t>>(
+          Lanes<From>::load(from + i * sizeof(From)));
+      native::Register<Bits, kLanes * sizeof(Bits)> packed;
+      if constexpr (std::is_same_v<Bits, To>) {
+        packed = narrowed(x);
+      } else {
+        packed = narrowed(to_bits(Tag<To>{}, x));
+      }
+      if (i + kLanes <= count) {
+        memcpy(to + i * sizeof(To), &packed, sizeof packed);
+      } else {
+        memcpy(to + i * sizeof(To), &packed, (count - i) * sizeof(To));
+      }
+    }
+  }
+}
+
+void store(const char* from, DType from_type, char* to, DType to_type, int count) {
+  visit_dtype(to_type, [&]<class To>(Tag<To>) {
+    using Narrow = std::conditional_t<kIsFloat<To>, float, int32_t>;
+    using Wide = std::conditional_t<kIsFloat<To>, double, int64_t>;
+    if constexpr (sizeof(To) <= 4) {
+      if (size_of(from_type) == 4) return store_as<To, Narrow>(from, to, count);
+    }
+    store_as<To, Wide>(from, to, count);
+  });
+}
+
+}  // namespace
+
+extern const cpu::Staging kStaging = {kLanes, convert, transpose, store};
+
+}  // namespace jaxreduce::inline JR_TARGET

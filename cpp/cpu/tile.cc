@@ -1,0 +1,153 @@
+#include "cpu/tile.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "cpu/float_environment.h"
+
+namespace jaxreduce::cpu {
+namespace {
+
+template <class Call>
+void in_rounding_mode_of(const Kernel& kernel, Call call) {
+  if (!kernel.rounds_up) return call();
+  const FloatEnvironment upward(FloatEnvironment::kUpward);
+  call();
+}
+
+}  // namespace
+
+Tile::Tile(const Problem& problem, const Kernel& kernel, Workspace& workspace, int lanes)
+    : problem_(problem), kernel_(kernel), workspace_(workspace), lanes_(lanes), states_{} {
+  states_ = spare(lanes);
+}
+
+// In whichever of the two buffers does not hold the states.
+States Tile::spare(int lanes) const {
+  return {workspace_.states[states_.data == workspace_.states[0]],
+          ptrdiff_t{groups(lanes) + 1} * workspace_.staging.lanes * kernel_.word_bytes};
+}
+
+void Tile::clear() { kernel_.clear(states_, groups(lanes_)); }
+
+void Tile::fold(const Operand (&operands)[kRoles], const Patch& patch, Panel& panel,
+                int first_lane) {
+  workspace_.reader.read(operands, patch, kernel_, problem_.options.truth, panel);
+  in_rounding_mode_of(kernel_, [&] { kernel_.fold(at(states_, first_lane), panel, problem_.options); });
+}
+
+void Tile::merge_lanes(States into, States from, int64_t count) {
+  in_rounding_mode_of(kernel_, [&] { kernel_.merge(into, from, groups(count)); });
+}
+
+void Tile::merge(States from, int count) { merge_lanes(states_, from, count); }
+
+void Tile::collapse(int wrap, int outputs, int inner) {
+  int slots = wrap * inner;
+  if (slots == 1) return;
+  // The merges and the transposition read a little past the last lane.
+  kernel_.clear(at(states_, groups(lanes_) * workspace_.staging.lanes), 1);
+
+  // Halving works in place if each slot's outputs are neighbours and no slot is ever left over.
+  int pitch = outputs;
+  if ((inner > 1 && outputs > 1) || !std::has_single_bit(unsigned(slots))) {
+    pitch = groups(outputs) * workspace_.staging.lanes;
+    const int bytes = kernel_.word_bytes;
+    const States regrouped = spare(slots * pitch);
+    for (int w = 0; w < wrap; ++w) {
+      const States from = at(states_, w * outputs * inner), to = at(regrouped, w * inner * pitch);
+      for (int word = 0; word < words(); ++word) {
+        workspace_.staging.transpose({from.data + word * from.plane, inner * bytes, outputs, inner},
+                                     bytes, to.data + word * to.plane, pitch * bytes);
+      }
+    }
+    states_ = regrouped;
+  }
+  in_rounding_mode_of(kernel_, [&] {
+    for (; slots > 1; slots -= slots / 2) {
+      kernel_.merge(states_, at(states_, (slots - slots / 2) * pitch), groups(slots / 2 * pitch));
+    }
+  });
+}
+
+void Tile::copy(States from, States to, int count) const {
+  for (int word = 0; word < words(); ++word) {
+    std::memcpy(to.data + word * to.plane, from.data + word * from.plane,
+                groups(count) * workspace_.staging.lanes * kernel_.word_bytes);
+  }
+}
+
+namespace {
+
+template <int kBytes>
+void copy_words(const char* from, ptrdiff_t from_pitch, char* to, ptrdiff_t to_pitch, int count) {
+  for (int i = 0; i < count; ++i) std::memcpy(to + i * to_pitch, from + i * from_pitch, kBytes);
+}
+
+}  // namespace
+
+void Tile::pack(char* to, int64_t pitch, int count) const {
+  const int bytes = kernel_.word_bytes;
+  std::memset(to, 0, count * pitch);
+  for (int word = 0; word < words(); ++word) {
+    (bytes == 4 ? copy_words<4> : copy_words<8>)(states_.data + word * states_.plane, bytes,
+                                                 to + word * bytes, pitch, count);
+  }
+}
+
+void Tile::merge_packed(const char* from, int64_t pitch, int count) {
+  const int bytes = kernel_.word_bytes;
+  const States other = spare(count);
+  kernel_.clear(at(other, (groups(count) - 1) * workspace_.staging.lanes), 1);
+  for (int word = 0; word < words(); ++word) {
+    (bytes == 4 ? copy_words<4> : copy_words<8>)(from + word * bytes, pitch,
+                                                 other.data + word * other.plane, bytes, count);
+  }
+  merge(other, count);
+}
+
+void Tile::fold_initial(Range outputs) {
+  const Operand& initial = problem_.initial;
+  Patch patch{{{0, 1, 0}}, {}, {}, 1, int(outputs.size())};
+  if (initial.size > kernel_.operands) {
+    int64_t* table = workspace_.tables[kFirst];
+    int64_t offset = problem_.initial_offset(outputs.begin);
+    for (int i = 0; i < patch.length; ++i) {
+      table[i] = offset;
+      offset += kernel_.operands;
+      if (offset == initial.size) offset = 0;
+    }
+    patch.tables[kFirst] = patch.tables[kSecond] = table;
+  }
+  std::fill_n(workspace_.lane_positions, kMaxLanes, 0);
+  Panel panel{};
+  panel.lane_positions = workspace_.lane_positions;
+  fold({initial, initial, {}}, patch, panel, 0);
+}
+
+bool Tile::finish(Range outputs, Undecided& undecided) {
+  if (problem_.initial.data) fold_initial(outputs);
+
+  // Results go straight to their buffers if they have the kernel's type and fill whole vectors.
+  const int count = outputs.size(), lanes = workspace_.staging.lanes;
+  const int bytes = size_of(kernel_.output);
+  char* staged = spare(0).data;
+  char *results[Problem::kMaxResults], *targets[Problem::kMaxResults];
+  for (int k = 0; k < problem_.result_count; ++k) {
+    const ResultBuffer& result = problem_.results[k];
+    results[k] = result.data + outputs.begin * size_of(result.dtype);
+    const bool direct = size_of(result.dtype) == bytes && count % lanes == 0;
+    targets[k] = direct ? results[k] : staged + k * groups(count) * lanes * bytes;
+  }
+  const bool any_undecided = kernel_.finish(states_, count, problem_.options, targets,
+                                            problem_.result_count, undecided.groups);
+  for (int k = 0; k < problem_.result_count; ++k) {
+    if (targets[k] == results[k]) continue;
+    workspace_.staging.store(targets[k], kernel_.output, results[k], problem_.results[k].dtype,
+                             count);
+  }
+  return any_undecided;
+}
+
+}  // namespace jaxreduce::cpu

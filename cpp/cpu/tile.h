@@ -1,0 +1,66 @@
+// The states of one tile of outputs, and all that is done to them on one thread.
+#pragma once
+
+#include "cpu/reader.h"
+
+namespace jaxreduce::cpu {
+
+// A thread's working memory. It lives on the stack, and only the part in use is ever touched.
+struct Workspace {
+  explicit Workspace(const Staging& staging) : staging(staging), reader(staging) {}
+
+  const Staging& staging;
+  Reader reader;
+  alignas(64) char states[2][kStateBytes];
+  int64_t tables[kRoles][kMaxTileLanes];
+  int32_t lane_positions[kMaxTileLanes];
+};
+
+// A bit for each output of a tile.
+struct Undecided {
+  uint16_t groups[kMaxTileLanes / 4];
+};
+
+class Tile {
+ public:
+  // Makes room for `lanes` states, which hold nothing until the first fold or clear.
+  Tile(const Problem& problem, const Kernel& kernel, Workspace& workspace, int lanes);
+
+  States states() const { return states_; }
+  States at(States states, int64_t lane) const {
+    return {states.data + lane * kernel_.word_bytes, states.plane};
+  }
+
+  void clear();
+
+  // Folds a patch into the states from `first_lane` on. `panel` brings positions and freshness.
+  void fold(const Operand (&operands)[kRoles], const Patch& patch, Panel& panel, int first_lane);
+
+  // Merges lanes [wrap][outputs][inner] into lanes [outputs].
+  void collapse(int wrap, int outputs, int inner);
+
+  void merge(States from, int count);
+  void copy(States from, States to, int count) const;
+
+  // To and from the packed form of a StateExchange.
+  void pack(char* to, int64_t pitch, int count) const;
+  void merge_packed(const char* from, int64_t pitch, int count);
+
+  // Adds `initial` and writes the results. Returns whether any output is undecided.
+  bool finish(Range outputs, Undecided& undecided);
+
+ private:
+  int groups(int64_t lanes) const { return ceil_div(lanes, workspace_.staging.lanes); }
+  int words() const { return kernel_.state_bytes / kernel_.word_bytes; }
+  States spare(int lanes) const;
+  void merge_lanes(States into, States from, int64_t count);
+  void fold_initial(Range outputs);
+
+  const Problem& problem_;
+  const Kernel& kernel_;
+  Workspace& workspace_;
+  int lanes_;
+  States states_;
+};
+
+}  // namespace jaxreduce::cpu

@@ -1,0 +1,182 @@
+#include "cpu/traverse.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace jaxreduce::cpu {
+namespace {
+
+class Traversal {
+ public:
+  Traversal(const Problem& problem, const Kernel& kernel, const Layout& layout, Range outputs,
+            Workspace& workspace)
+      : problem_(problem),
+        layout_(layout),
+        workspace_(workspace),
+        stream_(problem.plan.reduced.axis[layout.stream]),
+        vector_(workspace.staging.lanes),
+        capacity_(kTileBytes / size_of(kernel.input)),
+        outputs_(outputs.size()),
+        inner_(layout.along ? vector_ : layout.inner),
+        lanes_(layout.wrap * outputs_ * inner_),
+        origin_(problem.plan.kept.locate(outputs.begin)),
+        tile_(problem, kernel, workspace, lanes_) {
+    panel_.skip_nan = problem.skip_nan;
+    number_lanes();
+    if (!layout.along) place_lanes(outputs);
+  }
+
+  Tile run(Range rows) {
+    fresh_ = rows.size() > 0 && stream_.size - rows.begin % stream_.size >= layout_.wrap &&
+             rows.size() >= layout_.wrap;
+    if (!fresh_) tile_.clear();
+    for (int64_t row = rows.begin; row < rows.end;) {
+      const int64_t within = row % stream_.size;
+      const int64_t length = std::min(stream_.size - within, rows.end - row);
+      const Offsets start = origin_ + stream_.stride * within +
+                            problem_.plan.reduced.locate(row / stream_.size, layout_.stream);
+      layout_.along ? fold_along(start, row, length) : fold_across(start, row, length);
+      row += length;
+    }
+    tile_.collapse(layout_.wrap, outputs_, inner_);
+    return tile_;
+  }
+
+ private:
+  // Tells the fold where each lane's terms stand among those of its output.
+  void number_lanes() {
+    int32_t* position = workspace_.lane_positions;
+    panel_.position_step = layout_.wrap * inner_;
+    panel_.lane_positions_pitch = layout_.along || panel_.position_step == 1 ? 0 : vector_;
+    if (panel_.lane_positions_pitch == 0) {
+      for (int i = 0; i < vector_; ++i) position[i] = layout_.along ? i : 0;
+      return;
+    }
+    for (int w = 0; w < layout_.wrap; ++w) {
+      for (int o = 0; o < outputs_; ++o, position += inner_) {
+        std::iota(position, position + inner_, w * inner_);
+      }
+    }
+    std::fill_n(position, round_up(lanes_, vector_) - lanes_, 0);
+  }
+
+  // Finds each operand's stride from lane to lane or, if it has none, a table of the lanes.
+  void place_lanes(Range outputs) {
+    const Axes& kept = problem_.plan.kept;
+    const int64_t columns = kept.last().size;
+    const bool one_line = outputs.begin % columns + outputs_ <= columns;
+    const Axis axes[] = {{inner_, problem_.plan.reduced.last().stride},
+                         {outputs_, kept.last().stride},
+                         {layout_.wrap, stream_.stride}};
+    const Axis* fastest = std::find_if(axes, axes + 2, [](const Axis& a) { return a.size > 1; });
+    lane_stride_ = fastest->stride;
+    for (int role = 0; role < kRoles; ++role) {
+      if (!problem_.operands[role].data) continue;
+      bool regular = one_line;
+      int64_t span = lane_stride_[role];
+      for (const Axis& axis : axes) {
+        regular &= axis.size == 1 || axis.stride[role] == span;
+        span *= axis.size;
+      }
+      if (!regular) tabulate(role, outputs.begin, axes[0].stride[role]);
+    }
+  }
+
+  void tabulate(int role, int64_t first_output, int64_t inner_stride) {
+    const Axes& kept = problem_.plan.kept;
+    int64_t* entry = workspace_.tables[role];
+    tables_[role] = entry;
+    // An odometer over the kept axes spares a division for each lane.
+    int64_t digits[Axes::kCapacity], offset = 0;
+    for (int d = kept.rank - 1; d >= 0; --d) {
+      digits[d] = first_output % kept.axis[d].size;
+      first_output /= kept.axis[d].size;
+    }
+    for (int o = 0; o < outputs_; ++o) {
+      for (int i = 0; i < inner_; ++i) *entry++ = offset + i * inner_stride;
+      for (int d = kept.rank - 1; d >= 0; --d) {
+        offset += kept.axis[d].stride[role];
+        if (++digits[d] < kept.axis[d].size) break;
+        offset -= kept.axis[d].stride[role] * kept.axis[d].size;
+        digits[d] = 0;
+      }
+    }
+    const int width = outputs_ * inner_;
+    for (int lane = width; lane < lanes_; ++lane, ++entry) {
+      *entry = entry[-width] + stream_.stride[role];
+    }
+  }
+
+  void fold(const Patch& patch, int64_t row, int first_lane, bool fresh) {
+    panel_.fresh = fresh;
+    panel_.position = row * layout_.inner;
+    panel_.lane_positions = workspace_.lane_positions + (panel_.lane_positions_pitch ? first_lane : 0);
+    tile_.fold(problem_.operands, patch, panel_, first_lane);
+  }
+
+  // Short rows go several to a fold, and a long one takes several folds.
+  void fold_along(const Offsets& start, int64_t row, int64_t length) {
+    const Offsets& output_stride = problem_.plan.kept.last().stride;
+    const int64_t body = length - length % vector_;
+    const auto fold_piece = [&](int output, int runs, int64_t at, int size) {
+      fold({start + output_stride * output + stream_.stride * at, output_stride, stream_.stride,
+            runs, size, true, at == body},
+           row + at, output * vector_, fresh_ && at == 0);
+    };
+    const int together = std::max<int64_t>(capacity_ / std::max<int64_t>(body, 1), 1);
+    for (int output = 0; output < outputs_; output += together) {
+      for (int64_t at = 0; at < body; at += capacity_) {
+        fold_piece(output, std::min(together, outputs_ - output), at,
+                   std::min<int64_t>(capacity_, body - at));
+      }
+    }
+    if (body < length) fold_piece(0, outputs_, body, length - body);
+    fresh_ = false;
+  }
+
+  void fold_across(const Offsets& start, int64_t row, int64_t length) {
+    const int wrap = layout_.wrap;
+    const auto fold_steps = [&](int64_t step, int steps, int lanes, bool ragged) {
+      const int most = capacity_ / steps / vector_ * vector_;
+      for (int lane = 0; lane < lanes; lane += most) {
+        Patch patch{start + stream_.stride * (step * wrap), stream_.stride * wrap, lane_stride_,
+                    steps, std::min(most, lanes - lane), false, ragged};
+        for (int role = 0; role < kRoles; ++role) {
+          if (tables_[role]) {
+            patch.tables[role] = tables_[role] + lane;
+          } else {
+            patch.origin.of[role] += lane * lane_stride_[role];
+          }
+        }
+        fold(patch, row + step * wrap, lane, fresh_);
+      }
+      fresh_ = false;
+    };
+    const int64_t whole = length / wrap;
+    for (int64_t step = 0; step < whole; step += layout_.steps) {
+      fold_steps(step, std::min<int64_t>(layout_.steps, whole - step), lanes_, false);
+    }
+    if (length % wrap) fold_steps(whole, 1, length % wrap * outputs_ * inner_, true);
+  }
+
+  const Problem& problem_;
+  const Layout& layout_;
+  Workspace& workspace_;
+  const Axis& stream_;
+  const int vector_, capacity_, outputs_, inner_, lanes_;
+  const Offsets origin_;
+  Tile tile_;
+  Panel panel_{};
+  Offsets lane_stride_{};
+  const int64_t* tables_[kRoles] = {};
+  bool fresh_ = true;
+};
+
+}  // namespace
+
+Tile fold_tile(const Problem& problem, const Kernel& kernel, const Layout& layout, Range outputs,
+               Range rows, Workspace& workspace) {
+  return Traversal(problem, kernel, layout, outputs, workspace).run(rows);
+}
+
+}  // namespace jaxreduce::cpu

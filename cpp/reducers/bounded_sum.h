@@ -1,0 +1,103 @@
+// The fast path of exact sums: bounds on the sum, which decide the result if they round alike.
+// Everything rounds upward, so an upper bound on the negated sum stands in for the lower bound.
+#pragma once
+
+#include "math/enclosure.h"
+#include "reducers/fixed_sum.h"
+
+namespace jaxreduce::inline JR_TARGET {
+
+// For floats: -negated <= sum <= upper.
+struct NarrowBounds {
+  F64 upper;
+  F64 negated;
+
+  JR_INLINE void add(F64 x) {
+    upper = add_up(upper, x);
+    negated = subtract_up(negated, x);
+  }
+
+  JR_INLINE void add_product(F64 a, F64 b) {
+    upper = multiply_add_up(a, b, upper);
+    negated = multiply_add_up(-a, b, negated);
+  }
+
+  JR_INLINE void merge(const NarrowBounds& other) {
+    upper = add_up(upper, other.upper);
+    negated = add_up(negated, other.negated);
+  }
+
+  JR_INLINE Interval enclosure() const { return {F64(0) - negated, upper}; }
+};
+
+// For doubles: a running sum, and bounds on all that it has lost.
+struct WideBounds {
+  F64 head;
+  NarrowBounds lost;
+
+  // With the operands in order, `kept` is exact in any rounding mode. Knuth's two-sum is not.
+  JR_INLINE void add(F64 x) {
+    F64 large, small;
+    order_by_magnitude(head, x, large, small);
+    head = add_up(head, x);
+    const F64 kept = subtract_up(head, large);
+    lost.merge({subtract_up(small, kept), subtract_up(kept, small)});
+  }
+
+  JR_INLINE void add_product(F64 a, F64 b) {
+    const F64 product = a * b;
+    add(product);
+    lost.merge({fused_up(a, b, -product), fused_up(-a, b, product)});
+  }
+
+  JR_INLINE void merge(const WideBounds& other) {
+    add(other.head);
+    lost.merge(other.lost);
+  }
+
+  JR_INLINE Ball enclosure() const { return Ball::around(head, F64(0) - lost.negated, lost.upper); }
+};
+
+template <class Term>
+struct ExactSum : Reducer<typename Term::Input, double, ExactOutput<Term>> {
+  using Fallback = FixedSum<Term>;
+  static constexpr int kOperands = Term::kOperands;
+  static constexpr bool kRoundsUp = true;
+
+  struct State {
+    std::conditional_t<Term::kNarrow, NarrowBounds, WideBounds> sum;
+    F64 count;
+  };
+
+  JR_INLINE static State identity() { return {}; }
+
+  template <class Block>
+  JR_INLINE static void fold(State& state, const Block& block, const Options& options) {
+    block.for_each([&](int i) JR_LAMBDA {
+      const Parts term = Term::read(block, i);
+      if constexpr (Term::kForm == Form::kProduct) {
+        state.sum.add_product(term.a, term.b);
+      } else {
+        state.sum.add(term.a);
+        if constexpr (Term::kForm == Form::kSum) state.sum.add(term.b);
+      }
+    });
+    if (options.divide) state.count = state.count + block.count();
+  }
+
+  JR_INLINE static void merge(State& state, const State& other) {
+    state.sum.merge(other.sum);
+    state.count = state.count + other.count;
+  }
+
+  JR_INLINE static Finished<ExactOutput<Term>, 1> finish(const State& state, const Options& options,
+                                                         int) {
+    auto enclosure = state.sum.enclosure();
+    if (options.divide) enclosure = enclosure.divided_by(state.count);
+    if (options.root) enclosure = enclosure.root();
+    const auto result = enclosure.round(options.format);
+    return {{result.value}, result.certain};
+  }
+};
+
+}  // namespace jaxreduce::inline JR_TARGET

@@ -1,0 +1,166 @@
+"""Checks and normalises the arguments of public functions. `name` is the function's, for errors."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxreduce import _dtypes
+from jaxreduce._dtypes import DType
+from jaxreduce._view import view
+
+Axis = int | Sequence[int] | None
+Axes = tuple[int, ...]
+
+
+def _check_supported(name: str, argument: str, dtype: DType) -> None:
+    if dtype not in _dtypes.SUPPORTED:
+        raise TypeError(
+            f"jr.{name}: `{argument}` has the unsupported dtype {dtype}. Convert it to bool, an "
+            "integer type of 8 to 64 bits, float16, bfloat16, float32, float64 or a complex type."
+        )
+
+
+def array(name: str, value: Any, argument: str = "a") -> Array:
+    if not isinstance(value, Array):
+        if not isinstance(value, np.ndarray | np.generic | int | float | complex) and not hasattr(
+            value, "__jax_array__"
+        ):
+            raise TypeError(
+                f"jr.{name}: `{argument}` must be an array or a scalar, not "
+                f"{type(value).__name__}. Convert it with jnp.asarray."
+            )
+        if isinstance(value, np.ndarray | np.generic):
+            _check_supported(name, argument, value.dtype)
+        value = jnp.asarray(value)
+    _check_supported(name, argument, value.dtype)
+    return value
+
+
+def dtype(name: str, value: DTypeLike | None, default: DType) -> DType:
+    if value is None:
+        return default
+    try:
+        requested = jnp.dtype(value)
+    except TypeError as error:
+        raise TypeError(
+            f"jr.{name}: `dtype` is {value!r}. Pass a dtype such as jnp.float32, or None."
+        ) from error
+    _check_supported(name, "dtype", requested)
+    # This warns, as jax.numpy does, when x64 is off and the dtype has to shrink.
+    return jax.eval_shape(lambda: jnp.zeros((), value)).dtype
+
+
+def no_out(name: str, out: object) -> None:
+    if out is not None:
+        raise NotImplementedError(
+            f"jr.{name}: `out` is not supported, since JAX arrays are immutable. "
+            f"Got {type(out).__name__}; leave it out and use the returned array."
+        )
+
+
+def static(name: str, argument: str, value: Any) -> Any:
+    """`value`, which must be known when tracing."""
+    for leaf in jax.tree.leaves(value):
+        if isinstance(leaf, jax.core.Tracer):
+            raise jax.errors.ConcretizationTypeError(
+                leaf,
+                f"jr.{name}: `{argument}` is traced, but it must be known when tracing. "
+                "Pass a Python value, or list the argument in jit's static_argnums.",
+            )
+    return value
+
+
+def one_axis(name: str, axis: Any, rank: int, argument: str = "axis") -> int:
+    static(name, argument, axis)
+    try:
+        index = operator.index(axis)
+    except TypeError as error:
+        raise TypeError(
+            f"jr.{name}: `{argument}` has {axis!r} where an axis belongs. Pass an integer."
+        ) from error
+    if not -rank <= index < rank:
+        fix = f"Pass one from {-rank} to {rank - 1}." if rank else "Pass None."
+        raise ValueError(
+            f"jr.{name}: `{argument}` {index} is out of bounds for an array of {rank} "
+            f"dimensions. {fix}"
+        )
+    return index % rank
+
+
+def axes(name: str, axis: Any, rank: int) -> Axes:
+    """The axes in increasing order."""
+    if static(name, "axis", axis) is None:
+        return tuple(range(rank))
+    listed = axis if isinstance(axis, Sequence) or np.ndim(axis) > 0 else [axis]
+    found = sorted(one_axis(name, entry, rank) for entry in listed)
+    if len(set(found)) < len(found):
+        raise ValueError(f"jr.{name}: `axis` has a duplicate value in {axis}. Name each axis once.")
+    return tuple(found)
+
+
+def with_rank(x: Array, rank: int) -> Array:
+    return view(x, [*[None] * (rank - x.ndim), *range(x.ndim)])
+
+
+def broadcast_shape(name: str, **operands: Array) -> tuple[int, ...]:
+    try:
+        return lax.broadcast_shapes(*(x.shape for x in operands.values()))
+    except ValueError as error:
+        shapes = " and ".join(f"`{key}` of shape {x.shape}" for key, x in operands.items())
+        raise ValueError(
+            f"jr.{name}: {shapes} do not broadcast. Make their trailing dimensions equal, or 1."
+        ) from error
+
+
+def aligned(name: str, **operands: Array) -> list[Array]:
+    """The operands at one rank. They are not broadcast: the kernels do that."""
+    rank = len(broadcast_shape(name, **operands))
+    return [with_rank(x, rank) for x in operands.values()]
+
+
+def mask(name: str, where: ArrayLike | None, **operands: Array) -> Array | None:
+    if where is None:
+        return None
+    where = array(name, where, "where")
+    if where.dtype != bool:
+        raise ValueError(
+            f"jr.{name}: `where` must be a boolean array, but has dtype {where.dtype}. "
+            "Pass a comparison, or where.astype(bool)."
+        )
+    rank = max(x.ndim for x in operands.values())
+    if len(broadcast_shape(name, **operands, where=where)) > rank:
+        raise ValueError(
+            f"jr.{name}: `where` of shape {where.shape} has more dimensions than the {rank} of "
+            "the input. Broadcast the input first."
+        )
+    return with_rank(where, rank)
+
+
+def terms(
+    name: str, a: ArrayLike, axis: Axis, where: ArrayLike | None, out: object = None
+) -> tuple[Array, Axes, Array | None]:
+    """The arguments that nearly every reduction has."""
+    no_out(name, out)
+    x = array(name, a)
+    return x, axes(name, axis, x.ndim), mask(name, where, a=x)
+
+
+def initial(name: str, value: ArrayLike | None, target: DType, rank: int) -> Array | None:
+    if value is None:
+        return None
+    if isinstance(value, int | float | complex):
+        value = lax.convert_element_type(value, target)
+    x = array(name, value, "initial")
+    if x.ndim:
+        raise ValueError(
+            f"jr.{name}: `initial` must be a scalar, but has shape {x.shape}. "
+            "Use jax.vmap to give each output its own."
+        )
+    x = _dtypes.loadable(x, target) if _dtypes.is_inexact(target) else x.astype(target)
+    return with_rank(x, rank)

@@ -1,0 +1,84 @@
+"""Loads the compiled back ends and registers their handlers with XLA."""
+
+import functools
+import importlib
+import importlib.util
+import os
+import re
+import warnings
+from types import ModuleType
+
+import jax
+import jaxlib.version
+
+from jaxreduce import _cpu
+
+INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
+
+
+class FallbackWarning(UserWarning):
+    """Our kernels cannot run on this platform, so XLA's own operations stand in for them."""
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:3])
+
+
+def _register(module: ModuleType, platform: str) -> None:
+    # Registering a handler that is newer than the runtime would break all of JAX.
+    if _release(jaxlib.version.__version__) < _release(module.JAXLIB_VERSION):
+        raise ImportError(
+            f"jaxreduce was built with the headers of jaxlib {module.JAXLIB_VERSION}, but jaxlib "
+            f"{jaxlib.version.__version__} is installed. Upgrade jaxlib, or rebuild jaxreduce."
+        )
+    for name, handler in module.handlers().items():
+        jax.ffi.register_ffi_target(name, handler, platform=platform)
+
+
+def _cap_instruction_set() -> None:
+    cap = os.environ.get("JAXREDUCE_ISA") or INSTRUCTION_SETS[-1]
+    if cap not in INSTRUCTION_SETS:
+        raise ImportError(
+            f"JAXREDUCE_ISA is {cap!r}. Set it to one of {', '.join(INSTRUCTION_SETS)}, or unset it."
+        )
+    allowed = _cpu.available_instruction_sets()[: INSTRUCTION_SETS.index(cap) + 1]
+    _cpu.use_instruction_set(allowed[-1])
+
+
+_cap_instruction_set()
+_register(_cpu, "cpu")
+
+# The platforms on which this build has kernels.
+platforms = {"cpu"}
+if importlib.util.find_spec("jaxreduce._cuda"):
+    _register(importlib.import_module("jaxreduce._cuda"), "CUDA")
+    platforms.add("cuda")
+
+# For each kernel, the bytes of an unfinished state on the fast path and on the slow one, if any.
+STATE_BYTES = _cpu.state_bytes()
+
+
+@functools.cache
+def warn_of_fallback(platform: str) -> None:
+    remedy = (
+        "Reinstall jaxreduce with JAXREDUCE_CUDA=ON and nvcc on the PATH to get the CUDA kernels."
+        if platform == "cuda"
+        else "Run on a CPU or an NVIDIA GPU to get them."
+    )
+    warnings.warn(
+        f"This build of jaxreduce has no kernels for {platform}, so XLA's own reductions run "
+        f"instead: they are neither exact nor reproducible, and may overflow. {remedy}",
+        FallbackWarning,
+        stacklevel=2,
+    )
+
+
+def export_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
+    """The `disabled_checks` that `jax.export.export` needs for a function that calls jaxreduce.
+
+    >>> export = jax.export.export(jax.jit(jr.sum), disabled_checks=jr.export_checks())
+    >>> exported = export(jax.ShapeDtypeStruct((3,), jnp.float32))
+    >>> print(exported.call(jnp.array([3e8, 1.0, -3e8])))
+    1.0
+    """
+    return tuple(jax.export.DisabledSafetyCheck.custom_call(name) for name in _cpu.handlers())

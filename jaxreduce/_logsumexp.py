@@ -1,0 +1,194 @@
+"""logsumexp and the softmaxes, from the maximum and the scaled sum of one read."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxreduce import _arguments, _dtypes
+from jaxreduce._arguments import Axes, Axis
+from jaxreduce._call import Call, Operands
+from jaxreduce._elementwise import both, keep, widen
+from jaxreduce._extremes import extreme
+from jaxreduce._linear import broadcast_like, dot, scale_rows, total
+from jaxreduce._primitive import Reduction, squeeze
+
+
+class Parts(NamedTuple):
+    """The kernel's outputs. `value` is peak + log|scaled_sum|, and the peak counts as a constant."""
+
+    value: Array
+    peak: Array
+    scaled_sum: Array
+    log_sum: Array
+
+
+def _stand_in(call: Call, operands: Operands) -> Parts:
+    dtype = _dtypes.working(call.dtypes[0])
+    b = jnp.ones((), dtype) if operands.y is None else keep(operands.mask, widen(operands.y, dtype))
+    x = keep(both(operands.mask, b != 0), widen(operands.x, dtype), -jnp.inf)
+    peak = jnp.max(x, call.axes, keepdims=True, initial=-jnp.inf)
+    shift = keep(jnp.isfinite(peak), peak)
+    scaled_sum = jnp.sum(b * jnp.exp(x - shift), call.axes, keepdims=True)
+    log_sum = jnp.log(abs(scaled_sum))
+    return Parts(shift + log_sum, peak, scaled_sum, log_sum)
+
+
+def shifted(x: Array, peak: Array, mask: Array | None) -> Array:
+    """x - peak, and -inf where masked, with no NaN from a slice that is masked whole."""
+    return keep(mask, keep(mask, x) - keep(mask, peak), -jnp.inf)
+
+
+# XLA's fused sum and a checkpoint for each operand, or the broadcast terms would be stored.
+@functools.partial(jax.checkpoint, static_argnums=(0, 1))
+def _weighted_share(
+    axes: Axes, in_b: bool, operands: Operands, peak: Array, inverse: Array, tangent: Array
+) -> Array:
+    x, b = widen(operands.x, peak.dtype), keep(operands.mask, widen(operands.y, peak.dtype))
+    # An element that b masks has a derivative in b, unless it is not a number.
+    drop = shifted(x, peak, operands.mask & ((b != 0) | (x < jnp.inf)))
+    # In two halves, since a tiny b may meet a huge exponential.
+    half = jnp.exp(jnp.minimum(drop / 2, math.log(jnp.finfo(x.dtype).max) - 1))
+    slope = half * inverse * half if in_b else (b * half) * half * inverse
+    return jnp.sum(keep(operands.mask, slope * widen(tangent, x.dtype)), axes, keepdims=True)
+
+
+def _jvp(call: Call, operands: Operands, tangents: Operands) -> Any:
+    dtype = _dtypes.working(call.dtypes[0])
+    parts = Parts(*logsumexp_p.bind(call._replace(dtypes=(call.dtypes[0], *[dtype] * 3)), operands))
+    defined = jnp.isfinite(parts.peak) & (parts.scaled_sum != 0)
+    inverse = 1 / keep(defined, parts.scaled_sum, 1)
+    mask = both(operands.mask, defined)
+    if operands.y is None:
+        weights = jnp.exp(shifted(widen(operands.x, dtype), parts.peak, mask)) * inverse
+        tangent = total(weights * widen(tangents.x, dtype), call.axes, operands.mask)
+    else:
+        shares = [
+            _weighted_share(call.axes, in_b, operands._replace(mask=mask), parts.peak, inverse, t)
+            for in_b, t in ((False, tangents.x), (True, tangents.y))
+            if t is not None
+        ]
+        tangent = sum(shares[1:], shares[0])
+    return parts, [tangent, None, keep(defined, parts.scaled_sum) * tangent, tangent]
+
+
+logsumexp_p = Reduction("logsumexp", _stand_in, _jvp)
+
+
+def _complex_logsumexp(operands: Operands, axes: Axes) -> tuple[Array, Array]:
+    """The peak of the real parts, and the scaled sum."""
+    x, b, mask, _ = operands
+    mask = both(mask, None if b is None else b != 0)
+    peak = extreme("max", axes, Operands(lax.stop_gradient(x.real), mask=mask))
+    peak = keep(jnp.isfinite(peak), peak).astype(x.dtype)
+    terms = jnp.exp(keep(mask, x - peak))
+    return peak, total(terms if b is None else terms * keep(mask, b), axes, mask)
+
+
+def logsumexp(
+    a: ArrayLike,
+    axis: Axis = None,
+    b: ArrayLike | None = None,
+    keepdims: bool = False,
+    return_sign: bool = False,
+    where: ArrayLike | None = None,
+) -> Array | tuple[Array, Array]:
+    """`jax.nn.logsumexp`, in one read, with finite gradients where a whole slice is -inf.
+
+    >>> print(f"{jr.logsumexp(jnp.array([0.0, -20.0])):.5e}")
+    2.06115e-09
+    """
+    given = {"a": _arguments.array("logsumexp", a)}
+    if b is not None:
+        given["b"] = _arguments.array("logsumexp", b, "b")
+    dtype = _dtypes.inexact_of(jnp.result_type(*given.values()))
+    mask = _arguments.mask("logsumexp", where, **given)
+    arrays = [_dtypes.loadable(x, dtype) for x in _arguments.aligned("logsumexp", **given)]
+    axes = _arguments.axes("logsumexp", axis, arrays[0].ndim)
+
+    if _dtypes.is_complex(dtype):
+        operands = Operands(*(x.astype(dtype) for x in arrays))._replace(mask=mask)
+        peak, scaled_sum = _complex_logsumexp(operands, axes)
+        value = peak.real + jnp.log(abs(scaled_sum)) if return_sign else peak + jnp.log(scaled_sum)
+    else:
+        op = "logsumexp" if b is None else "weighted_logsumexp"
+        parts = [_dtypes.working(dtype)] * 2 if b is not None else []
+        call = Call(op, _dtypes.term_type(dtype), axes, (dtype, *parts))
+        value, *rest = logsumexp_p.bind(call, Operands(*arrays)._replace(mask=mask))
+        if rest:
+            scaled_sum = rest[1]
+            value = value if return_sign else keep(~(scaled_sum < 0), value, jnp.nan)
+        elif return_sign:
+            scaled_sum = keep(~jnp.isnan(value), (value != -jnp.inf).astype(dtype), jnp.nan)
+    if not return_sign:
+        return squeeze(value, axes, keepdims)
+    sign = jnp.sign(scaled_sum).astype(dtype)
+    return squeeze(value, axes, keepdims), squeeze(sign, axes, keepdims)
+
+
+def _drops(x: Array, mask: Array | None, axes: Axes) -> tuple[Array, Parts]:
+    dtype = _dtypes.working(x.dtype)
+    call = Call("logsumexp", _dtypes.term_type(dtype), axes, (dtype,) * 4)
+    parts = Parts(*logsumexp_p.bind(call, Operands(x, mask=mask)))
+    return shifted(widen(x, dtype), parts.peak, mask), parts
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _softmax(x: Array, mask: Array | None, axes: Axes) -> Array:
+    drops, parts = _drops(x, mask, axes)
+    return keep(mask, jnp.exp(drops) / keep(parts.scaled_sum != 0, parts.scaled_sum, 1))
+
+
+@_softmax.defjvp
+def _softmax_jvp(axes: Axes, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    y = _softmax(*primals, axes)
+    dx = keep(primals[1], widen(tangents[0], y.dtype))
+    return y, y * dx - scale_rows(y, dot(y, dx, axes, y.dtype))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _log_softmax(x: Array, mask: Array | None, axes: Axes) -> Array:
+    drops, parts = _drops(x, mask, axes)
+    return keep(mask, drops - keep(parts.scaled_sum != 0, parts.log_sum), -jnp.inf)
+
+
+@_log_softmax.defjvp
+def _log_softmax_jvp(axes: Axes, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # XLA merges the two reads, which are the same call.
+    y, p = _log_softmax(*primals, axes), _softmax(*primals, axes)
+    dx = keep(primals[1], widen(tangents[0], y.dtype))
+    return y, keep(primals[1], dx - broadcast_like(dot(p, dx, axes, y.dtype), y))
+
+
+def _normalize(name: str, x: ArrayLike, axis: Axis, where: ArrayLike | None) -> Array:
+    a = _arguments.array(name, x, "x")
+    axes, mask = _arguments.axes(name, axis, a.ndim), _arguments.mask(name, where, x=a)
+    dtype = _dtypes.inexact_of(a.dtype)
+    if not _dtypes.is_complex(dtype):
+        return (_softmax if name == "softmax" else _log_softmax)(a, mask, axes).astype(dtype)
+    peak, scaled_sum = _complex_logsumexp(Operands(a, mask=mask), axes)
+    if name == "softmax":
+        return keep(mask, jnp.exp(keep(mask, a - peak)) / scaled_sum)
+    return keep(mask, a - peak - jnp.log(scaled_sum), -jnp.inf)
+
+
+def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:
+    """`jax.nn.softmax`. Half precision is widened, and rounded once at the end.
+
+    >>> print(jr.softmax(jnp.full(4, -1e9)))
+    [0.25 0.25 0.25 0.25]
+    """
+    return _normalize("softmax", x, axis, where)
+
+
+def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:
+    """`jax.nn.log_softmax`, accurate for the greatest element too, whose result is near 0.
+
+    >>> print(f"{jr.log_softmax(jnp.array([0.0, -20.0]))[0]:.5e}")
+    -2.06115e-09
+    """
+    return _normalize("log_softmax", x, axis, where)

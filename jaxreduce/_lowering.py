@@ -1,0 +1,51 @@
+"""Lowers a reduction to our kernels where there are any, and to XLA's operations elsewhere."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jaxreduce import _backend, _compat, _ffi
+from jaxreduce._call import Call, Operands
+
+StandIn = Callable[[Call, Operands], Sequence[Array]]
+
+
+def on_each_platform(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """Registers `rule(platform, ctx, ...)`. The platform is None where there are no kernels."""
+
+    def lower(platform: str | None, ctx: Any, *values: Any, **params: Any) -> Any:
+        # An exported function may well be run by another build than this one.
+        if platform not in _backend.platforms and not (platform and _compat.is_exporting(ctx)):
+            _backend.warn_of_fallback(platform or _compat.lowering_platform(ctx))
+            platform = None
+        return rule(platform, ctx, *values, **params)
+
+    for platform in ("cpu", "cuda", None):
+        mlir.register_lowering(primitive, functools.partial(lower, platform), platform=platform)
+
+
+def _stand_in_results(stand_in: StandIn, call: Call, *values: Array) -> list[Array]:
+    operands = call.operands(values)
+    shape = operands.shape()
+    operands = operands._replace(x=jnp.broadcast_to(operands.x, shape))
+    return [
+        jnp.broadcast_to(result, call.result_shape(operands)).astype(dtype)
+        for result, dtype in zip(stand_in(call, operands), call.dtypes, strict=False)
+    ]
+
+
+def register(primitive: Primitive, stand_in: StandIn) -> None:
+    def lower(platform: str | None, ctx: Any, *values: Any, call: Call) -> Any:
+        # A dot product along no axis is a plain product, which XLA can fuse.
+        if platform is None or (call.op == "dot" and not call.axes):
+            run = functools.partial(_stand_in_results, stand_in, call)
+        else:
+            run = lambda *v: _ffi.reduce(platform, call, call.operands(v))
+        return mlir.lower_fun(run, multiple_results=True)(ctx, *values)
+
+    on_each_platform(primitive, lower)

@@ -1,0 +1,192 @@
+"""Expected values from exact arithmetic. Nothing here calls jaxreduce."""
+
+import math
+from fractions import Fraction
+
+import jax.numpy as jnp
+import mpmath
+import numpy as np
+
+mpmath.mp.prec = 300
+
+FLOATS = [jnp.dtype(name) for name in ("float16", "bfloat16", "float32", "float64")]
+COMPLEX = [jnp.dtype(name) for name in ("complex64", "complex128")]
+INTEGERS = [jnp.dtype(f"{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64)]
+ALL = [jnp.dtype(bool), *INTEGERS, *FLOATS, *COMPLEX]
+
+
+def doubles(x):
+    return np.asarray(x).astype(np.float64).ravel()
+
+
+def exact_sum(values):
+    """A Fraction, or a float if the terms hold infinities or NaN."""
+    values = doubles(values)
+    if not np.isfinite(values).all():
+        return sum(values[~np.isfinite(values)].tolist())
+    fraction, exponent = np.frexp(values)
+    mantissa = np.ldexp(fraction, 53).astype(np.int64)
+    total = 0
+    for shift, piece in ((0, mantissa & (2**26 - 1)), (26, mantissa >> 26)):
+        bins = np.bincount(exponent + 1100, piece)  # exact below 2^26 terms
+        total += sum(int(bins[e]) << int(e) + shift for e in np.flatnonzero(bins))
+    return Fraction(total, 2**1153)
+
+
+def exact_dot(x, y):
+    x, y = doubles(x), doubles(y)
+    special = ~(np.isfinite(x) & np.isfinite(y))
+    if special.any():
+        return sum(a * b for a, b in zip(x[special].tolist(), y[special].tolist(), strict=True))
+    (x, x_exponent), (y, y_exponent) = np.frexp(x), np.frexp(y)
+    mantissas = (np.ldexp(v, 53).astype(np.int64).tolist() for v in (x, y))
+    terms = zip(*mantissas, (x_exponent + y_exponent + 2200).tolist(), strict=True)
+    return Fraction(sum(a * b << e for a, b, e in terms), 2**2306)
+
+
+def _binade(value):
+    exponent = value.numerator.bit_length() - value.denominator.bit_length()
+    return exponent - (Fraction(2) ** exponent > value)
+
+
+def ulp(value, dtype):
+    info = jnp.finfo(dtype)
+    exponent = max(_binade(abs(Fraction(value))), info.minexp) if value else info.minexp
+    return Fraction(2) ** (exponent - info.nmant)
+
+
+def nearest(value, dtype):
+    """`value` rounded to nearest, ties to even, as a Python float."""
+    if isinstance(value, float):
+        return value
+    step = ulp(value, dtype)
+    size = round(abs(value) / step) * step
+    size = math.inf if size > Fraction(float(jnp.finfo(dtype).max)) else float(size)
+    return -size if value < 0 else size
+
+
+def sticky_root(value):
+    """A Fraction that rounds as sqrt(value) does."""
+    if isinstance(value, float):
+        return value
+    scaled = value * 4**1300
+    root = math.isqrt(math.floor(scaled))
+    return Fraction(2 * root + (root * root != scaled), 2**1301)
+
+
+def to_fraction(value):
+    """Of an mpmath number, clipped to a range far beyond float64's."""
+    sign, mantissa, exponent, length = mpmath.mpf(value)._mpf_
+    exponent = min(max(exponent, -3000 - length), 3000)
+    return (-1) ** sign * Fraction(int(mantissa)) * Fraction(2) ** int(exponent)
+
+
+def exact_mean(values):
+    return exact_sum(values) / len(values) if len(values) else math.nan
+
+
+def exact_variance(values, ddof=0):
+    if len(values) <= ddof or not np.isfinite(doubles(values)).all():
+        return math.nan
+    return (exact_dot(values, values) - exact_sum(values) ** 2 / len(values)) / (len(values) - ddof)
+
+
+def exact_product(values):
+    values = doubles(values)
+    if not np.isfinite(values).all() or not values.all():
+        return math.prod(np.where(np.isfinite(values), np.sign(values), values).tolist())
+    return to_fraction(mpmath.fprod(values.tolist()))
+
+
+def exact_l3_norm(values):
+    values = abs(doubles(values))
+    if not np.isfinite(values).all():
+        return sum(values[~np.isfinite(values)].tolist())
+    return to_fraction(mpmath.cbrt(mpmath.fsum(mpmath.mpf(v) ** 3 for v in values.tolist())))
+
+
+def exact_logsumexp(values):
+    values = doubles(values)
+    peak = values.max(initial=-np.inf)
+    if not np.isfinite(peak):
+        return float(peak)
+    distinct, counts = np.unique(values[values >= peak - 1000], return_counts=True)
+    terms = zip(distinct.tolist(), counts.tolist(), strict=True)
+    total = mpmath.fsum(n * mpmath.exp(mpmath.mpf(v) - float(peak)) for v, n in terms)
+    return Fraction(float(peak)) + to_fraction(mpmath.log(total))
+
+
+# The true value of each exact reduction, from one output's terms.
+EXACT = {
+    "sum": exact_sum,
+    "mean": exact_mean,
+    "nansum": lambda v: exact_sum(v[~np.isnan(doubles(v))]),
+    "nanmean": lambda v: exact_mean(v[~np.isnan(doubles(v))]),
+    "l1_norm": lambda v: exact_sum(abs(doubles(v))),
+    "sum_squares": lambda v: exact_dot(v, v),
+    "l2_norm": lambda v: sticky_root(exact_dot(v, v)),
+}
+CLOSE = {
+    "prod": exact_product,
+    "nanprod": lambda v: exact_product(v[~np.isnan(doubles(v))]),
+    "l3_norm": exact_l3_norm,
+    "var": exact_variance,
+    "nanvar": lambda v: exact_variance(v[~np.isnan(doubles(v))]),
+    "std": lambda v: sticky_root(exact_variance(v)),
+    "nanstd": lambda v: sticky_root(exact_variance(v[~np.isnan(doubles(v))])),
+    "logsumexp": exact_logsumexp,
+}
+
+
+def slices(x, axis, where=None):
+    """Each output's terms, in the order of the outputs."""
+    x = np.asarray(x)
+    axes = tuple(range(x.ndim)) if axis is None else tuple(np.atleast_1d(axis).astype(int))
+    outputs = math.prod(size for d, size in enumerate(x.shape) if d not in np.mod(axes, x.ndim or 1))
+
+    def rows(v):
+        moved = np.moveaxis(np.broadcast_to(v, x.shape), axes, range(-len(axes), 0))
+        return moved.reshape(outputs, math.prod(x.shape[d] for d in axes))
+
+    if where is None:
+        return list(rows(x))
+    return [row[kept] for row, kept in zip(rows(x), rows(where), strict=True)]
+
+
+def assert_same_bits(actual, expected):
+    actual = np.asarray(actual)
+    expected = np.asarray(expected).astype(actual.dtype).reshape(actual.shape)
+    if jnp.issubdtype(actual.dtype, jnp.floating):
+        expected = np.where(np.isnan(expected), actual.dtype.type("nan"), expected)
+    if actual.tobytes() != expected.tobytes():
+        np.testing.assert_array_equal(actual.astype(complex), expected.astype(complex))
+        raise AssertionError(f"the bits differ: {actual!r} against {expected!r}")
+
+
+def assert_rounded(actual, true_values):
+    assert_same_bits(actual, [nearest(value, actual.dtype) for value in true_values])
+
+
+def assert_within(actual, true_values, ulps=None, scales=None):
+    """Within the promised ulps, of the true value or of the larger of it and its scale."""
+    ulps = ulps or (4 if actual.dtype == np.float64 else 1)
+    largest = Fraction(float(jnp.finfo(actual.dtype).max))
+    scales = scales or [0] * len(true_values)
+    for got, true, scale in zip(doubles(actual).tolist(), true_values, scales, strict=True):
+        if isinstance(true, float) or not math.isfinite(got):
+            expected = nearest(true, actual.dtype)
+            assert got == expected or (math.isnan(got) and math.isnan(expected)), (got, expected)
+        else:
+            unit = ulp(min(max(abs(true), Fraction(scale)), largest), actual.dtype)
+            error = abs(Fraction(got) - true) / unit
+            assert error <= ulps, (got, nearest(true, np.float64), float(min(error, 10**9)))
+
+
+def assert_keeps_promise(name, actual, rows):
+    if name in EXACT:
+        return assert_rounded(actual, [EXACT[name](row) for row in rows])
+    true_values = [CLOSE[name](row) for row in rows]
+    if name != "logsumexp":
+        return assert_within(actual, true_values)
+    peaks = [doubles(row).max(initial=-np.inf) for row in rows]
+    assert_within(actual, true_values, 3, [max(abs(p), 1) if np.isfinite(p) else 1 for p in peaks])

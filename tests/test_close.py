@@ -1,0 +1,225 @@
+"""Reductions that are close keep their bounds, and nothing overflows on the way."""
+
+from fractions import Fraction
+
+import data
+import jax
+import jax.numpy as jnp
+import mpmath
+import numpy as np
+import oracle
+import pytest
+from oracle import FLOATS, assert_keeps_promise, assert_within, slices, to_fraction
+
+import jaxreduce as jr
+
+every_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
+wide_floats = pytest.mark.parametrize("dtype", FLOATS[2:], ids=str)
+every_layout = pytest.mark.parametrize(("shape", "axis"), data.LAYOUTS, ids=str)
+
+
+def check(names, x, axis=None, where=None):
+    results = jax.jit(lambda x, m: [getattr(jr, n)(x, axis, where=m) for n in names])(x, where)
+    for name, result in zip(names, results, strict=True):
+        assert_keeps_promise(name, result, slices(x, axis, where))
+
+
+@every_float
+@every_layout
+def test_every_layout(kernels, dtype, shape, axis):
+    x = (1 + data.normal(shape) / 8).astype(dtype)
+    check(["prod", "l3_norm", "var", "logsumexp"], x, axis)
+    check(["prod", "l3_norm", "std", "logsumexp"], data.full_range(shape, dtype), axis, data.mask(shape))
+    x[~data.mask(shape)] = np.nan
+    check(["nanprod", "nanvar", "nanstd"], x, axis)
+
+
+@every_float
+def test_special_values(kernels, dtype):
+    big, least = float(jnp.finfo(dtype).max), float(jnp.finfo(dtype).smallest_subnormal)
+    values = [0, -1, big, -big, least, np.inf, -np.inf, np.nan]
+    x = np.array([[a, b, c] for a in values for b in values for c in values[:4]], dtype)
+    names = ["prod", "l3_norm", "var", "std", "logsumexp"]
+    check(names, x, 1)
+    check(names, np.repeat(x[::3], 101, 1), 1)
+
+
+@every_float
+def test_products_leave_the_range_and_come_back(kernels, dtype):
+    sizes = abs(data.full_range(2000, dtype)).astype(np.float64)
+    sizes = sizes[(sizes > 1 / float(jnp.finfo(dtype).max)) & (sizes < 1 / float(jnp.finfo(dtype).tiny))]
+    x = np.sort(np.concatenate([sizes, 1 / sizes])).astype(dtype)
+    assert 0.01 < jr.prod(x) < 100
+    check(["prod"], x)
+    assert np.signbit(jr.prod(np.array([0, -2], dtype)))
+
+
+def test_long_float64_products_are_compensated(kernels):
+    factor, count = 1 + 2.0**-26 + 2.0**-51, 3_000_000
+    assert_within(jr.prod(np.full(count, factor)), [to_fraction(mpmath.mpf(factor) ** count)])
+
+
+@wide_floats
+@pytest.mark.parametrize("axis", [0, 1])
+def test_variance_at_an_offset_and_with_a_wild_first_element(kernels, dtype, axis):
+    eps = float(np.finfo(dtype).eps)
+    noise = data.normal((4, 60_000), np.float64)
+    rows = np.stack([noise[0] + 0.1 / eps, noise[1] * eps + 1, noise[2], np.sort(noise[3])])
+    rows[2, 0] = 1 / eps
+    check(["var", "std"], np.moveaxis(rows, 1, axis).astype(dtype), axis)
+
+
+@every_float
+@every_layout
+def test_variance_of_constant_data_is_zero(kernels, dtype, shape, axis):
+    for value in (1000.1, 1 / 3, jnp.finfo(dtype).max):
+        x = np.full(shape, value, dtype)
+        mean, variance = jr.mean_var(x, axis)
+        assert not np.asarray(variance).any()
+        assert (np.asarray(mean) == x.flat[0]).all()
+
+
+@pytest.mark.parametrize("offset", [1, 10**6, 10**7])
+def test_numerical_accuracy_sets(kernels, offset):
+    """Built as NIST's NumAcc sets are: the mean is offset + 0.2, and the deviation 0.1."""
+    x = np.array([float(f"{offset}.{digit}") for digit in [2] + [1, 3] * 500])
+    check(["mean", "std"], x)
+    assert_within(jr.std(x, ddof=1), [oracle.sticky_root(oracle.exact_variance(x, 1))])
+    assert abs(jr.std(x, ddof=1) / 0.1 - 1) < max(offset, 10) * 1e-15
+
+
+@every_float
+def test_variance_arguments(kernels, dtype):
+    x, where = data.normal((6, 40), dtype), data.mask((6, 40))
+    rows = slices(x, 1, where)
+    assert_within(jr.var(x, 1, ddof=1, where=where), [oracle.exact_variance(r, 1) for r in rows])
+    half = [oracle.exact_variance(r, Fraction(1, 2)) for r in rows]
+    assert_within(jr.var(x, 1, correction=0.5, where=where), half)
+    about_zero = [oracle.exact_dot(r, r) / (len(r) - 1) for r in rows]
+    assert_within(jr.var(x, 1, ddof=1, where=where, mean=0.0), about_zero)
+    assert_within(jr.std(x, 1, ddof=1, where=where, mean=0.0), [*map(oracle.sticky_root, about_zero)])
+    assert_within(jr.mean_var(x, 1, where=where)[0], [oracle.exact_mean(r) for r in rows])
+    assert np.isnan(jr.var(x, 1, ddof=40)).all()
+
+
+def test_variance_of_large_integers(kernels):
+    assert jr.var(np.int32([2**31 - 1, 2**31 - 3])) == 1
+
+
+@wide_floats
+@pytest.mark.parametrize("kind", ["rising", "plateau", "wide"])
+def test_logsumexp_of_long_inputs(kernels, dtype, kind):
+    if kind == "rising":  # the maximum moves a little in every block
+        x = np.repeat(np.linspace(-12.5, -12.4, 3000), 100)
+    elif kind == "plateau":  # all the terms make the same rounding error
+        x = np.append(np.full(2_000_000, -14.3), 1e-3)
+    else:
+        x = np.tile(data.normal(1000, np.float64) * 30, 300)
+    check(["logsumexp"], x.astype(dtype))
+
+
+@wide_floats
+@pytest.mark.parametrize("shape", [(30, 3), (3, 400)], ids=str)
+def test_weighted_logsumexp(kernels, dtype, shape):
+    b = data.full_range(shape, dtype)
+    a = (data.normal(shape) * 3 - np.log(abs(b).astype(np.float64))).astype(dtype)
+    a[0, 0], b[0, 0] = np.nan, 0
+    value, sign = jr.logsumexp(a, 1, b, return_sign=True)
+    for got, got_sign, a_row, b_row in zip(value, sign, a, b, strict=True):
+        terms = [float(w) * mpmath.exp(float(v)) for v, w in zip(a_row, b_row, strict=True) if w]
+        total = mpmath.fsum(terms)
+        condition = float(mpmath.fsum(terms, absolute=True) / abs(total))
+        scale = max(abs(float(np.nanmax(a_row))), 1)
+        assert_within(got, [to_fraction(mpmath.log(abs(total)))], 3 * condition, [scale])
+        assert got_sign == int(mpmath.sign(total))
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "value", "sign"),
+    [
+        ([0, 0], [1, -1], -np.inf, 0),
+        ([np.inf, 1], [-2, 1], np.inf, -1),
+        ([np.inf, np.inf], [1, -1], np.nan, np.nan),
+        ([np.inf, 0], [0, 1], 0, 1),
+        ([-np.inf, -np.inf], [1, 1], -np.inf, 0),
+        ([1, 2], [np.inf, 1], np.inf, 1),
+        ([1, 2], [np.nan, 1], np.nan, np.nan),
+        ([1e30, 1e30], [3e38, 3e38], 1e30, 1),
+    ],
+)
+def test_weighted_logsumexp_of_special_values(kernels, a, b, value, sign):
+    result = jr.logsumexp(np.float32(a), b=np.float32(b), return_sign=True)
+    np.testing.assert_array_equal(result, np.float32([value, sign]))
+
+
+@every_float
+@every_layout
+def test_squared_distance(kernels, dtype, shape, axis):
+    for scale in (1, float(jnp.finfo(dtype).tiny) ** 0.5 / 8):
+        a, b = ((data.normal(shape, np.float64, seed) * scale).astype(dtype) for seed in (0, 1))
+        dot = oracle.exact_dot
+        rows = zip(slices(a, axis), slices(b, axis), strict=True)
+        expected = [dot(x, x) - 2 * dot(x, y) + dot(y, y) for x, y in rows]
+        assert_within(jr.squared_distance(a, b, axis), expected)
+
+
+@pytest.mark.parametrize("dtype", oracle.COMPLEX, ids=str)
+@pytest.mark.parametrize(("shape", "axis"), [((9, 200), 1), ((40, 3), 1), ((200, 3), 0)], ids=str)
+def test_complex(kernels, dtype, shape, axis):
+    huge = float(np.finfo(dtype).max) ** 0.75
+    x = (data.normal(shape, dtype) * huge).astype(dtype)
+    rows = [[mpmath.mpc(complex(z)) for z in row] for row in slices(x, axis)]
+    assert_within(jr.l1_norm(x, axis), [to_fraction(mpmath.fsum(r, absolute=True)) for r in rows])
+    cubes = [mpmath.fsum(abs(z) ** 3 for z in r) for r in rows]
+    assert_within(jr.l3_norm(x, axis), [to_fraction(mpmath.cbrt(c)) for c in cubes])
+    variances = [oracle.exact_variance(r.real) + oracle.exact_variance(r.imag) for r in slices(x, axis)]
+    assert_within(jr.std(x, axis), [*map(oracle.sticky_root, variances)])
+
+    first, second = np.array_split(np.moveaxis(x, axis, 0), [shape[axis] // 2])
+    first /= np.sqrt(np.abs(first.astype(complex)).max()) ** 0.5
+    x = np.moveaxis(np.concatenate([first, 1 / first, second[len(first) :] / huge]), 0, axis)
+    result = np.asarray(jr.prod(x, axis, initial=2j))
+    products = [2j * mpmath.fprod(complex(z) for z in row) for row in slices(x, axis)]
+    moduli = [to_fraction(abs(p)) for p in products]
+    assert_within(result.real, [to_fraction(p.real) for p in products], scales=moduli)
+    assert_within(result.imag, [to_fraction(p.imag) for p in products], scales=moduli)
+
+
+@pytest.mark.parametrize("scale", [1e-42, 1, 1e30])
+def test_global_norm(kernels, scale):
+    for seed in range(10):
+        leaves = [data.normal(n, np.float32, seed) * np.float32(scale) for n in (1, 3, (5, 7), 300, 0)]
+        tree = {"a": leaves[:2], "b": (leaves[2:], leaves[3].astype(jnp.bfloat16))}
+        flat = np.concatenate([oracle.doubles(leaf) for leaf in jax.tree.leaves(tree)])
+        expected = [oracle.EXACT["l2_norm"](flat)]
+        assert jr.global_norm(tree).dtype == np.float32
+        assert_within(jr.global_norm(tree), expected)
+        assert_within(jr.global_norm(tree, dtype=np.float64), expected)
+    assert jr.global_norm({}) == 0
+    assert jr.global_norm([np.complex64(3j), np.int32(4)]) == 5
+    assert np.isnan(jr.global_norm([np.float32([np.nan]), np.float32([1])]))
+    assert jr.global_norm([np.float32([np.inf]), np.float32([1])]) == np.inf
+
+
+@pytest.mark.parametrize("order", [0.5, 1, 2, 3, 4, 7.5, -1, -2])
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
+def test_vector_norm(kernels, order, scale):
+    x = data.normal((3, 50)) * np.float32(scale)
+    powers = [mpmath.fsum(abs(mpmath.mpf(v)) ** order for v in row.tolist()) for row in x]
+    expected = [to_fraction(p ** (1 / mpmath.mpf(order))) for p in powers]
+    assert_within(jr.vector_norm(x, axis=1, ord=order), expected, 8)
+
+
+@every_float
+@pytest.mark.parametrize("axis", [0, 1])
+def test_softmaxes(kernels, dtype, axis):
+    x = (data.normal((20, 150)) + 40).astype(dtype)
+    logs = [
+        Fraction(v) - total
+        for row in slices(x, axis)
+        for total in [oracle.exact_logsumexp(row)]
+        for v in oracle.doubles(row).tolist()
+    ]
+    assert_within(jnp.moveaxis(jr.log_softmax(x, axis), axis, 1), logs, 3)
+    expected = [to_fraction(mpmath.exp(mpmath.mpf(v.numerator) / v.denominator)) for v in logs]
+    assert_within(jnp.moveaxis(jr.softmax(x, axis), axis, 1), expected, 6)

@@ -1,0 +1,184 @@
+"""Signatures, shapes, dtypes and weak types are jax.numpy's. Values come from NumPy, on small whole
+numbers, where it is exact or nearly so."""
+
+import inspect
+import warnings
+
+import data
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+
+import jaxreduce as jr
+
+TYPED = ["sum", "nansum", "prod", "nanprod", "mean", "nanmean"]
+SPREADS = ["var", "std", "nanvar", "nanstd"]
+EXTREMES = ["min", "max", "nanmin", "nanmax"]
+POSITIONS = ["argmin", "argmax", "nanargmin", "nanargmax"]
+NUMPY = [*TYPED, *SPREADS, *EXTREMES, *POSITIONS, "all", "any", "count_nonzero", "average"]
+PEERS = {name: getattr(jnp, name) for name in NUMPY} | {
+    "logsumexp": jax.nn.logsumexp,
+    "vector_norm": jnp.linalg.vector_norm,
+}
+
+pytestmark = pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
+
+
+@pytest.fixture(params=[False, True], ids=["x32", "x64"])
+def dtypes(request):
+    with jax.enable_x64(request.param):
+        yield [dtype for dtype in oracle.ALL if jax.dtypes.canonicalize_dtype(dtype) == dtype]
+
+
+def outcome(function, *args, **options):
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            result = jax.eval_shape(lambda *a: function(*a, **options), *args)
+    except (TypeError, ValueError) as error:
+        return type(error)
+    except IndexError:  # from a few of JAX's functions, for an axis that a scalar lacks
+        return ValueError
+    return [(leaf.shape, leaf.dtype, leaf.weak_type) for leaf in jax.tree.leaves(result)]
+
+
+def assert_close(actual, expected):
+    inexact = jnp.issubdtype(actual.dtype, jnp.inexact)
+    tolerance = 8 * float(jnp.finfo(actual.dtype).eps) if inexact else 0
+    np.testing.assert_allclose(np.asarray(actual).astype(complex), expected, tolerance, tolerance)
+
+
+def widened(x):
+    return x.astype(complex if x.dtype.kind == "c" else float)
+
+
+@pytest.mark.parametrize("name", PEERS)
+def test_parameters(name):
+    """Ours are those of jax 0.10.2. Later versions add parameters at the end."""
+    ours, theirs = (inspect.signature(f).parameters for f in (getattr(jr, name), PEERS[name]))
+    shared = [(p.name, p.default) for p in ours.values() if p.name not in ("exact", "axis_name")]
+    expected = [(p.name, p.default) for p in theirs.values()]
+    assert shared == (expected if jax.__version__ == "0.10.2" else expected[: len(shared)])
+
+
+@pytest.mark.parametrize("name", PEERS)
+def test_result_types(dtypes, name):
+    for x in [*(jax.ShapeDtypeStruct((3, 4), dtype) for dtype in dtypes), 1, 1.5, 1j, True]:
+        for options in ({}, {"axis": -1}, {"axis": 0, "keepdims": True}):
+            expected = outcome(PEERS[name], x, **options)
+            assert outcome(getattr(jr, name), x, **options) == expected, (x, options)
+
+
+@pytest.mark.parametrize("name", NUMPY)
+def test_values_in_every_dtype(dtypes, name):
+    for dtype in dtypes:
+        x = data.of_any_dtype((20, 4), dtype)
+        assert_close(getattr(jr, name)(x, 1), getattr(np, name)(widened(x), 1))
+
+
+@pytest.mark.parametrize("name", [*TYPED, *SPREADS])
+def test_any_result_dtype_from_any_input(dtypes, name):
+    function = getattr(jr, name)
+    arrays = [abs(data.of_any_dtype((5, 2), dtype)).real.round().astype(dtype) for dtype in dtypes]
+    for wanted in dtypes:
+        if wanted == bool and name not in TYPED[:4]:
+            continue  # jax.numpy fails inside lax, in several ways
+        pairs = [(x, outcome(PEERS[name], x, axis=1, dtype=wanted)) for x in arrays]
+        # jnp.nanvar checks less than jnp.var does, and jnp.var gives floats for an integer dtype.
+        if name in TYPED or (name in SPREADS[:2] and jnp.issubdtype(wanted, jnp.inexact)):
+            assert [outcome(function, x, axis=1, dtype=wanted) for x in arrays] == [e for _, e in pairs]
+        inputs = [x for x in arrays if isinstance(outcome(function, x, dtype=wanted), list)]
+        results = jax.jit(lambda v, d=wanted: [function(x, 1, d) for x in v])(inputs)
+        for x, result in zip(inputs, results, strict=True):
+            expected = getattr(np, name)(widened(x.astype(wanted)), 1)
+            assert result.dtype == wanted
+            assert_close(result, expected.astype(wanted).astype(complex))
+
+
+@pytest.mark.parametrize("name", ["l1_norm", "l2_norm", "l3_norm", "sum_squares"])
+def test_norms(dtypes, name):
+    power, root = {"l1_norm": (1, 1), "l2_norm": (2, 2), "l3_norm": (3, 3), "sum_squares": (2, 1)}[name]
+    for dtype in dtypes:
+        x = data.of_any_dtype((5, 4), dtype)
+        expected = (abs(widened(x)) ** power).sum(1) ** (1 / root)
+        result = getattr(jr, name)(x, 1)
+        assert result.dtype == (jnp.sum(abs(x)) if root == 1 else jnp.linalg.norm(x)).dtype
+        assert_close(result, expected)
+        for wanted in (np.float16, np.float32, np.complex64):
+            assert getattr(jr, name)(x, 1, dtype=wanted).dtype == wanted
+            assert_close(getattr(jr, name)(x, 1, dtype=wanted), expected)
+
+
+@pytest.mark.parametrize("name", [*TYPED[:4], *EXTREMES])
+def test_where_and_initial(dtypes, name):
+    where = data.mask((6, 3))
+    for dtype in dtypes[1:]:
+        x = data.of_any_dtype((6, 3), dtype)
+        expected = getattr(np, name)(widened(x), 1, initial=2, where=where)
+        assert_close(getattr(jr, name)(x, 1, initial=2, where=where), expected)
+
+
+def test_two_operands_promote(dtypes):
+    for left in dtypes:
+        for right in (np.int8, jnp.bfloat16, np.float32, np.complex64):
+            x, y = data.of_any_dtype((5, 3), left), data.of_any_dtype(3, right, seed=1)
+            assert outcome(jr.vecdot, x, y) == outcome(jnp.linalg.vecdot, x, y)
+            assert_close(jr.vecdot(x, y), (widened(x).conj() * widened(y)).sum(1))
+            assert_close(jr.squared_distance(x, y, 1), (abs(widened(x) - widened(y)) ** 2).sum(1))
+            options = {"axis": 1, "weights": abs(y).real.round().astype(right) + right(1), "returned": True}
+            assert outcome(jr.average, x, **options) == outcome(jnp.average, x, **options)
+            expected = np.average(widened(x), 1, widened(options["weights"]), returned=True)
+            jax.tree.map(assert_close, jr.average(x, **options), expected)
+
+
+@pytest.mark.parametrize("shapes", [((4, 3, 2), (3, 2), -2), ((3, 4), (3, 2, 1), 0), ((3,), (3, 5), 0)])
+def test_vecdot_counts_the_axis_within_each_operand(shapes):
+    x, y = (data.of_any_dtype(shape, np.float32) for shape in shapes[:2])
+    expected = (np.moveaxis(x, shapes[2], -1) * np.moveaxis(y, shapes[2], -1)).sum(-1)
+    np.testing.assert_array_equal(jr.vecdot(x, y, axis=shapes[2]), expected, strict=True)
+
+
+def test_weights_follow_the_order_of_the_axes():
+    x, weights = data.of_any_dtype((2, 3, 4), np.float32), 1 + data.of_any_dtype((4, 2), np.uint8)
+    assert_close(jr.average(x, (2, 0), weights), np.average(x, (2, 0), weights))
+
+
+@pytest.mark.parametrize("order", [0, np.inf, -np.inf, None, 4, -1])
+def test_vector_norm_with_zeros(order):
+    x = np.float32([[0, 3, -4], [0, 0, 0], [1, 2, np.inf]])
+    with np.errstate(divide="ignore"):
+        assert_close(jr.vector_norm(x, axis=1, ord=order), np.linalg.norm(widened(x), order, 1))
+
+
+def test_complex_logsumexp_and_masked_softmax():
+    z, b = data.normal((3, 5), np.complex64), data.normal(5)
+    total = (b * np.exp(widened(z))).sum(1)
+    assert_close(jr.logsumexp(z, 1, b), np.log(total))
+    jax.tree.map(assert_close, jr.logsumexp(z, 1, b, return_sign=True), (np.log(abs(total)), total / abs(total)))
+    x, where = np.float32([[0, np.nan, 0], [1, 2, 3]]), np.array([[1, 0, 1], [0, 0, 0]], bool)
+    np.testing.assert_array_equal(jr.softmax(x, where=where), [[0.5, 0, 0.5], [0, 0, 0]])
+    np.testing.assert_array_equal(np.isneginf(jr.log_softmax(x, where=where)), ~where)
+    assert np.isnan(jr.logsumexp(x[1], b=-x[1]))
+
+
+def test_traced_ddof():
+    x = data.of_any_dtype((3, 6), np.float32)
+    assert_close(jax.jit(lambda d: jr.std(x, 1, ddof=d))(2), widened(x).std(1, ddof=2))
+
+
+@pytest.mark.parametrize("axes", [[0, -1, 2], np.int32([2, 0]), np.int64([-3, -1]), jnp.array([0, 2])], ids=str)
+def test_reduce_takes_lists_and_arrays_of_axes(axes):
+    x = data.of_any_dtype((2, 3, 4), np.float32)
+    np.testing.assert_array_equal(jax.jit(lambda x: jr.reduce(x, "sum", axes))(x), x.sum((0, 2)))
+
+
+def test_reduce_with_empty_axes_and_dtype():
+    x = data.of_any_dtype((2, 3), np.float16)
+    np.testing.assert_array_equal(jr.reduce(x, "max", []), x)
+    np.testing.assert_array_equal(jr.reduce(x, "l1_norm", np.int32([])), abs(x))
+    assert jr.reduce(x, "min", [], noop_with_empty_axes=False) == jr.reduce(x, "min") == x.min()
+    for op in ("sum", "max", "any", "logsumexp", "l2_norm"):
+        result = jr.reduce(x, op, [1], dtype=np.float32, keepdims=True)
+        assert (result.shape, result.dtype) == ((2, 1), np.float32)
+    assert_close(jr.reduce(x, "logsumexp", dtype=np.float32), np.log(np.exp(widened(x)).sum()))

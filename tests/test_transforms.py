@@ -1,0 +1,136 @@
+"""vmap, control flow and checkpoint, and what the compiled program holds."""
+
+import itertools
+import re
+
+import data
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxreduce as jr
+
+
+def compiled(function, *arguments):
+    return jax.jit(function).lower(*arguments).compile()
+
+
+def kernel_calls(program):
+    return len(re.findall(r'custom_call_target="jaxreduce_', program.as_text()))
+
+
+def temporaries(program):
+    """Bytes, beyond the scratch that each CUDA call is given."""
+    allowance = 0 if jax.default_backend() == "cpu" else 1 << 20
+    return program.memory_analysis().temp_size_in_bytes - allowance
+
+
+def unbatched(x, axis, i):
+    return x if axis is None else np.take(x, i, axis)
+
+
+@pytest.mark.parametrize("name", ["sum", "prod", "max"])
+@pytest.mark.parametrize(
+    "in_axes", [a for a in itertools.product([None, 0, 1, 2], [None, 0, 2], [None, 0]) if a != (None,) * 3], ids=str
+)
+def test_vmap_over_any_operands(name, in_axes):
+    def with_batch(shape, axis):
+        return shape if axis is None else (*shape[:axis], 5, *shape[axis:])
+
+    shapes = [with_batch(s, axis) for s, axis in zip([(20, 6), (20, 6), ()], in_axes, strict=True)]
+    arguments = [data.of_any_dtype(shapes[0], np.float32), data.mask(shapes[1]), data.of_any_dtype(shapes[2], np.float32, 3)]
+
+    def reduce(module, x, where, initial):
+        return getattr(module, name)(x, 1, where=where, initial=initial)
+
+    program = compiled(jax.vmap(lambda *v: reduce(jr, *v), in_axes), *arguments)
+    expected = [reduce(np, *map(unbatched, arguments, in_axes, [i] * 3)) for i in range(5)]
+    assert_array_equal(program(*arguments), expected)
+    assert kernel_calls(program) == 1
+
+
+@pytest.mark.parametrize("in_axes", [(1, 1), (0, 2), (2, 0), (1, None)], ids=str)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_nested_vmap_makes_no_transposed_copy(kernels, in_axes, axis):
+    x, where = data.of_any_dtype((24, 24, 24, 24), np.float32), data.mask((24, 24, 24, 24))
+    where = where[0] if in_axes[1] is None else where
+    function = jax.vmap(jax.vmap(lambda x, m: jr.sum(x, axis, where=m), (2, 1)), in_axes)
+    program = compiled(function, x, where)
+    mask = where[None] if in_axes[1] is None else np.moveaxis(where, in_axes[1], 0)
+    expected = (np.moveaxis(x, (in_axes[0], 3), (0, 1)) * np.moveaxis(mask, 2, 1)).sum(2 + axis)
+    assert_array_equal(program(x, where), expected)
+    assert kernel_calls(program) == 1
+    assert temporaries(program) < where.size / 2 + 2 * expected.nbytes
+
+
+@pytest.mark.parametrize(
+    "name",
+    "mean nansum logsumexp l2_norm l3_norm sum_squares var argmax all count_nonzero softmax prod".split(),
+)
+def test_vmap_matches_a_loop(name):
+    function, x = getattr(jr, name), data.normal((4, 5, 6))
+    assert_allclose(jax.vmap(function, 1)(x), [function(x[:, i]) for i in range(5)], rtol=1e-6)
+    if name not in ("argmax", "all", "count_nonzero"):
+        gradient = jax.grad(lambda v: function(v).ravel()[0])
+        assert_allclose(jax.vmap(gradient, 1)(x), [gradient(x[:, i]) for i in range(5)], 1e-5, 1e-7)
+
+
+def test_scan_cond_and_checkpoint():
+    def loss(logsumexp, norm, rows):
+        @jax.checkpoint
+        def step(carry, row):
+            return carry + lax.cond(row[0] > 0, logsumexp, norm, row * carry), None
+
+        return lax.scan(step, 1.0, rows)[0]
+
+    rows = data.normal((6, 40)) / 8
+    ours = jax.jit(jax.value_and_grad(lambda r: loss(jr.logsumexp, jr.l2_norm, r)))(rows)
+    theirs = jax.value_and_grad(lambda r: loss(jax.nn.logsumexp, jnp.linalg.norm, r))(rows)
+    jax.tree.map(lambda a, b: assert_allclose(a, b, 1e-4, 1e-5), ours, theirs)
+
+
+def test_linear_transpose():
+    x = np.zeros((2, 4), np.float32)
+    (cotangent,) = jax.linear_transpose(lambda x: jr.mean(x, 1), x)(np.float32([4, 8]))
+    assert_array_equal(cotangent, [[1] * 4, [2] * 4])
+
+
+SQUARE, ROW = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((2048, 2048), (2048,)))
+POINTS = jax.ShapeDtypeStruct((256, 64), np.float32)
+BROADCASTING = {
+    "mask": (lambda x, w: jr.mean(x, 1, where=w > 0), SQUARE, ROW),
+    "weights": (lambda x, w: jr.average(x, 1, w), SQUARE, ROW),
+    "vecdot": (jr.vecdot, SQUARE, ROW),
+    "logsumexp": (lambda x, w: jr.logsumexp(x, 1, w), SQUARE, ROW),
+    "unmapped": (jax.vmap(jr.squared_distance, (0, None)), SQUARE, ROW),
+    "pairwise distance": (lambda a, b: jr.squared_distance(a[:, None], b[None], -1), POINTS, POINTS),
+    "pairwise vecdot": (lambda a, b: jr.vecdot(a[:, None], b[None]), POINTS, POINTS),
+}
+
+
+@pytest.mark.parametrize("name", BROADCASTING)
+def test_broadcast_operands_need_no_temporary(name):
+    function, *arguments = BROADCASTING[name]
+    gradient = jax.grad(lambda *v: jr.sum_squares(function(*v)), (0, 1))
+    broadcast_bytes = 4 * 2048 * 2048
+    assert temporaries(compiled(function, *arguments)) < broadcast_bytes / 100
+    assert temporaries(compiled(gradient, *arguments)) < broadcast_bytes / 8
+
+
+@pytest.mark.parametrize("function", [jr.sum, jr.mean, jr.prod, jr.l2_norm, jr.var])
+def test_widening_makes_no_copy(function):
+    x = jax.ShapeDtypeStruct((1024, 1024), jnp.bfloat16)
+    assert temporaries(compiled(lambda x: function(x, 0, dtype=np.float32), x)) < 1024 * 16
+
+
+def test_the_headline_example():
+    x = data.normal((8, 100))
+    gradient = jax.jit(jax.vmap(jax.grad(lambda x: jr.logsumexp(x) + jr.l2_norm(x))))
+    wide = x.astype(np.float64)
+    expected = np.exp(wide) / np.exp(wide).sum(1, keepdims=True)
+    expected += wide / np.linalg.norm(wide, axis=1, keepdims=True)
+    assert_allclose(gradient(x), expected, atol=1e-7)
+    assert kernel_calls(gradient.lower(x).compile()) == 2
