@@ -6,6 +6,9 @@ add_library(cpu STATIC cpu/dispatch.cc cpu/driver.cc cpu/layout.cc cpu/reader.cc
             cpu/tile.cc cpu/traverse.cc)
 target_link_libraries(cpu PUBLIC core)
 
+# GCC must split large states into registers, and interleave the long chains of unrolled loops.
+set(keep_in_registers --param=sra-max-scalarization-size-Ospeed=2048 -fschedule-insns -fsched-pressure)
+
 # Compiles the vector code once more, in a namespace of its own, with the flags that follow.
 function(add_instruction_set name vector_bytes)
   foreach(unit staging ${FAMILIES})
@@ -13,11 +16,10 @@ function(add_instruction_set name vector_bytes)
     if(unit STREQUAL staging)
       add_library(${target} OBJECT cpu/staging.cc)
     else()
-      add_library(${target} OBJECT cpu/kernels.cc)
-      target_compile_definitions(${target} PRIVATE JR_FAMILY=${unit} JR_FAMILY_HEADER="reducers/${unit}.h")
+      add_family(${target} cpu/kernels.cc ${unit})
     endif()
     target_compile_definitions(${target} PRIVATE JR_TARGET=${name} JR_VECTOR_BYTES=${vector_bytes})
-    target_compile_options(${target} PRIVATE ${ARGN})
+    target_compile_options(${target} PRIVATE ${ARGN} "$<$<CXX_COMPILER_ID:GNU>:${keep_in_registers}>")
     target_link_libraries(${target} PRIVATE settings)
     target_sources(cpu PRIVATE $<TARGET_OBJECTS:${target}>)
   endforeach()
@@ -30,7 +32,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx512 64 ${avx2} -mavx512f -mavx512vl -mavx512bw -mavx512dq)
 endif()
 
-nanobind_add_module(_cpu STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS cpu/module.cc)
+nanobind_add_module(_cpu STABLE_ABI NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS cpu/module.cc)
 target_compile_definitions(_cpu PRIVATE JR_JAXLIB_VERSION="${JAXLIB_VERSION}")
 target_link_libraries(_cpu PRIVATE cpu)
 install(TARGETS _cpu LIBRARY DESTINATION jaxreduce)

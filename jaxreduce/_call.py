@@ -65,7 +65,7 @@ def common_spec(avals: Sequence[Any]) -> tuple[Any, ...]:
     for aval in sorted(avals, key=lambda a: -sum(size != 1 for size in a.shape)):
         for d, entry in enumerate(aval.sharding.spec):
             names = set(mesh_axes(entry))
-            if names and entries[d] is None and not names & used:
+            if names and aval.shape[d] != 1 and entries[d] is None and not names & used:
                 entries[d] = entry
                 used |= names
     return tuple(entries)
@@ -74,6 +74,22 @@ def common_spec(avals: Sequence[Any]) -> tuple[Any, ...]:
 def mesh_axes(entry: Any) -> tuple[Any, ...]:
     """The names in one entry of a PartitionSpec."""
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+def own_spec(spec: Sequence[Any], shape: Sequence[Any]) -> PartitionSpec:
+    """The part of a common spec that applies to an operand of this shape."""
+    return PartitionSpec(*(None if size == 1 else entry for entry, size in zip(spec, shape, strict=True)))
+
+
+def shard_alike(arrays: Sequence[Array]) -> list[Array]:
+    """On an explicit mesh, the arrays resharded to one spec."""
+    avals = [jax.typeof(x) for x in arrays]
+    spec = common_spec(avals)
+    wanted = [own_spec(spec, x.shape) for x in arrays]
+    return [
+        x if tuple(aval.sharding.spec) == tuple(own) else jax.sharding.reshard(x, with_spec(avals, own))
+        for x, aval, own in zip(arrays, avals, wanted, strict=True)
+    ]
 
 
 def with_spec(avals: Sequence[Any], entries: Sequence[Any]) -> Any:

@@ -1,7 +1,16 @@
 """All that depends on the version of JAX, or on what is private in it."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
+
+from jax._src import config, dispatch
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+_NEEDS_DEVICES: set[Primitive] | None = getattr(dispatch, "prim_requires_devices_during_lowering", None)
 
 
 def varying(aval: Any) -> frozenset[Any]:
@@ -21,3 +30,44 @@ def is_exporting(ctx: Any) -> bool:
 
 def lowering_platform(ctx: Any) -> str:
     return (ctx.platforms or ctx.module_context.platforms)[0]
+
+
+def lower_unchecked(function: Callable[..., Any], ctx: Any, values: Sequence[Any]) -> Any:
+    """Lowers a function of several results, without shard_map's checks of which values vary."""
+    plain = ctx.replace(
+        avals_in=[invariant_over(aval, tuple(varying(aval))) for aval in ctx.avals_in],
+        avals_out=[invariant_over(aval, tuple(varying(aval))) for aval in ctx.avals_out],
+    )
+    checks = getattr(config, "_check_vma", None)
+    with checks(False) if checks else contextlib.nullcontext():
+        return mlir.lower_fun(function, multiple_results=True)(plain, *values)
+
+
+def allow_custom_partitioning(primitive: Primitive) -> None:
+    """Lets the primitive's lowering use custom_partitioning, which must know the devices."""
+    if _NEEDS_DEVICES is not None:
+        _NEEDS_DEVICES.add(primitive)
+
+
+def can_partition_automatically(ctx: Any) -> bool:
+    """Whether the program runs on a mesh of several devices that custom_partitioning can handle."""
+    context = ctx.module_context.axis_context
+    if getattr(context, "num_devices", 1) == 1 or is_exporting(ctx):
+        return False
+    mesh = getattr(context, "abstract_mesh", None)
+    if mesh is None or not mesh.are_all_axes_auto:
+        return False
+    if getattr(context, "device_assignment", None) is None:
+        _warn_of_gather()
+        return False
+    return True
+
+
+@functools.cache
+def _warn_of_gather() -> None:
+    warnings.warn(
+        "jaxreduce cannot reach this JAX's automatic partitioner, so sharded inputs are gathered. "
+        "The results are right. Use an explicit mesh (jax.make_mesh) or shard_map to avoid the cost.",
+        RuntimeWarning,
+        stacklevel=2,
+    )

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxreduce import _arguments, _dtypes
 from jaxreduce._arguments import Axes, Axis
-from jaxreduce._call import Call, Operands
+from jaxreduce._call import Call, Operands, shard_alike
 from jaxreduce._elementwise import both, keep, widen
 from jaxreduce._extremes import extreme
 from jaxreduce._linear import broadcast_like, dot, scale_rows, total
@@ -167,6 +167,8 @@ def _log_softmax_jvp(axes: Axes, primals: Any, tangents: Any) -> tuple[Array, Ar
 def _normalize(name: str, x: ArrayLike, axis: Axis, where: ArrayLike | None) -> Array:
     a = _arguments.array(name, x, "x")
     axes, mask = _arguments.axes(name, axis, a.ndim), _arguments.mask(name, where, x=a)
+    if mask is not None:
+        a, mask = shard_alike([a, mask])
     dtype = _dtypes.inexact_of(a.dtype)
     if not _dtypes.is_complex(dtype):
         return (_softmax if name == "softmax" else _log_softmax)(a, mask, axes).astype(dtype)

@@ -9,8 +9,8 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jaxreduce import _backend, _compat, _ffi
-from jaxreduce._call import Call, Operands
+from jaxreduce import _backend, _compat, _exchange, _ffi, _partition
+from jaxreduce._call import Call, Operands, common_spec
 
 StandIn = Callable[[Call, Operands], Sequence[Array]]
 
@@ -39,13 +39,26 @@ def _stand_in_results(stand_in: StandIn, call: Call, *values: Array) -> list[Arr
     ]
 
 
+def _kernel_results(platform: str, call: Call, *values: Array) -> list[Array]:
+    operands = call.operands(values)
+    if call.devices:
+        return _exchange.reduce(platform, call._replace(orders=()), operands, {}, operands.shape())
+    return _ffi.reduce(platform, call, operands)
+
+
 def register(primitive: Primitive, stand_in: StandIn) -> None:
     def lower(platform: str | None, ctx: Any, *values: Any, call: Call) -> Any:
         # A dot product along no axis is a plain product, which XLA can fuse.
         if platform is None or (call.op == "dot" and not call.axes):
             run = functools.partial(_stand_in_results, stand_in, call)
+        elif any(common_spec(ctx.avals_in)):
+            mesh = ctx.avals_out[0].sharding.mesh
+            run = functools.partial(_partition.explicitly, platform, call, mesh)
+        elif _compat.can_partition_automatically(ctx):
+            run = functools.partial(_partition.automatically, platform, call)
         else:
-            run = lambda *v: _ffi.reduce(platform, call, call.operands(v))
-        return mlir.lower_fun(run, multiple_results=True)(ctx, *values)
+            run = functools.partial(_kernel_results, platform, call)
+        return _compat.lower_unchecked(run, ctx, values)
 
+    _compat.allow_custom_partitioning(primitive)
     on_each_platform(primitive, lower)

@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from jaxreduce import _lowering
-from jaxreduce._call import Call, Operands, result_avals, vary_alike
+from jaxreduce._call import Call, Operands, result_avals, shard_alike, vary_alike
 from jaxreduce._view import new_primitive, view
 
 # Gives the results and their tangents. Tangents that are zero, in and out, are None.
@@ -58,7 +58,7 @@ class Reduction:
         _lowering.register(primitive, stand_in)
 
     def bind(self, call: Call, operands: Operands) -> list[Array]:
-        values = vary_alike(operands.present(), call.devices)
+        values = vary_alike(shard_alike(operands.present()), call.devices)
         return self.primitive.bind(*values, call=call.taking(operands))
 
     def __call__(self, call: Call, operands: Operands, keepdims: bool | None = True) -> Array:

@@ -62,6 +62,7 @@ def test_ties_and_overflow(kernels, dtype, length):
     rows += [[big, big, -big], [big, big, least, -big, -big], [least, least], [least], [3 * least]]
     rows += [[4 * least, 8 * least], [1, -1], [-0.0, -0.0], [big, big, big, big, big]]
     rows += [[np.inf, 1], [np.inf, -np.inf], [np.nan, 1], [-np.inf, big, big], [np.inf, np.nan]]
+    rows += [[big, big, -np.inf], [big, big, -big, -big, np.inf]]
     x = padded(rows + [[-v for v in row] for row in rows], dtype, length)
     check(NAMES, x, 1)
     check(NAMES, np.ascontiguousarray(x.T), 0)

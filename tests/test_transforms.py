@@ -1,7 +1,6 @@
 """vmap, control flow and checkpoint, and what the compiled program holds."""
 
 import itertools
-import re
 
 import data
 import jax
@@ -10,22 +9,9 @@ import numpy as np
 import pytest
 from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
+from programs import compiled, kernel_calls, temporaries
 
 import jaxreduce as jr
-
-
-def compiled(function, *arguments):
-    return jax.jit(function).lower(*arguments).compile()
-
-
-def kernel_calls(program):
-    return len(re.findall(r'custom_call_target="jaxreduce_', program.as_text()))
-
-
-def temporaries(program):
-    """Bytes, beyond the scratch that each CUDA call is given."""
-    allowance = 0 if jax.default_backend() == "cpu" else 1 << 20
-    return program.memory_analysis().temp_size_in_bytes - allowance
 
 
 def unbatched(x, axis, i):

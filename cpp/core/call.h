@@ -11,6 +11,10 @@ namespace jaxreduce {
 
 namespace ffi = xla::ffi;
 
+inline constexpr char kReduceTarget[] = "jaxreduce_reduce_v1";
+inline constexpr char kPartialTarget[] = "jaxreduce_partial_v1";
+inline constexpr char kCombineTarget[] = "jaxreduce_combine_v1";
+
 // The bits of the `flags` attribute.
 enum Flag : int32_t { kHasMask = 1, kHasInitial = 2, kSkipNan = 4, kUseFallback = 8 };
 

@@ -45,7 +45,7 @@ JR_INLINE constexpr auto visit_dtype(DType dtype, Visit&& visit) {
 }
 
 JR_INLINE constexpr int size_of(DType dtype) {
-  return visit_dtype(dtype, [](auto tag) { return int{sizeof(typename decltype(tag)::Type)}; });
+  return 0x8422'8421'8421'1 >> 4 * int(dtype) & 0xf;  // a digit for each dtype, the first rightmost
 }
 
 JR_INLINE constexpr bool is_float(DType dtype) { return dtype >= DType::kF16; }
@@ -86,8 +86,5 @@ JR_INLINE constexpr FloatFormat format_of(DType dtype) {
     default: return {53, -1022};
   }
 }
-
-JR_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-JR_INLINE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 }  // namespace jaxreduce

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "core/portability.h"
+#include "core/integers.h"
 
 namespace jaxreduce {
 
@@ -41,8 +41,9 @@ struct Axes {
   JR_INLINE Offsets locate(int64_t index, int leading) const {
     Offsets offsets{};
     for (int i = leading - 1; i > 0; --i) {
-      offsets = offsets + axis[i].stride * (index % axis[i].size);
-      index /= axis[i].size;
+      const int64_t outer = divide(index, axis[i].size);
+      offsets = offsets + axis[i].stride * (index - outer * axis[i].size);
+      index = outer;
     }
     return leading > 0 ? offsets + axis[0].stride * index : offsets;
   }

@@ -26,7 +26,7 @@ struct Options {
   bool truth = false;        // read each element as `x != 0`
 
   // Set for each call.
-  FloatFormat format = {};  // of the first result
+  FloatFormat format = format_of(DType::kF64);  // of the first result
   double ddof = 0;
   double elements_per_term = 1;  // a half where both parts of a complex element are terms
   bool wants_parts = false;  // whether any result after the first is stored

@@ -9,6 +9,12 @@
 // of compilation too: CMakeLists.txt reads this list.
 #define JR_FOR_EACH_FAMILY(X) X(sum) X(norm) X(product) X(select) X(logsumexp) X(variance)
 
+#define JR_DECLARE_FAMILY(family) void add_##family##_kernels(Registry& registry);
+#define JR_ADD_FAMILY(family) add_##family##_kernels(registry);
+#define JR_DEFINE_FAMILY(family, Compiled) JR_DEFINE_EXPANDED_FAMILY(family, Compiled)
+#define JR_DEFINE_EXPANDED_FAMILY(family, Compiled) \
+  void add_##family##_kernels(Registry& registry) { register_##family(Registrar<Compiled>{registry}); }
+
 namespace jaxreduce {
 
 // What checking a call needs to know of a reducer. Each back end adds its code to it.
@@ -21,8 +27,13 @@ struct Signature {
   const Signature* fallback;
 };
 
-template <class Reducer>
-constexpr Signature signature_of(const Signature* fallback) {
+// `Compiled<R>::kValue` is a back end's code for the reducer R.
+template <class Reducer, template <class> class Compiled>
+constexpr Signature signature_of() {
+  const Signature* fallback = nullptr;
+  if constexpr (!std::is_void_v<typename Reducer::Fallback>) {
+    fallback = &Compiled<typename Reducer::Fallback>::kValue;
+  }
   return {kDTypeOf<typename Reducer::Input>, kDTypeOf<typename Reducer::Output>,
           Reducer::kOperands, Reducer::kOutputs,
           sizeof(typename Reducer::State) / Reducer::kLanesPerState, fallback};
@@ -58,7 +69,7 @@ class Registry {
   Slot slots_[kSlots];
 };
 
-// What a family's register function is given. `Compiled<R>::kValue` is a back end's code for R.
+// What a family's register function is given.
 template <template <class> class Compiled>
 struct Registrar {
   Registry& registry;

@@ -5,14 +5,13 @@
 
 namespace jaxreduce {
 
-#define JR_DECLARE_FAMILY(family) void add_##family##_kernels(Registry&);
-#define JR_ADD_FAMILY(family) add_##family##_kernels(set->registry);
 #define JR_INSTRUCTION_SET(target)                                    \
   namespace target {                                                  \
   extern const cpu::Staging kStaging;                                 \
   JR_FOR_EACH_FAMILY(JR_DECLARE_FAMILY)                               \
   static const cpu::InstructionSet* build() {                         \
     auto* set = new cpu::InstructionSet{#target, &kStaging, {}};      \
+    Registry& registry = set->registry; \
     JR_FOR_EACH_FAMILY(JR_ADD_FAMILY)                                 \
     return set;                                                       \
   }                                                                   \

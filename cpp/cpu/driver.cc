@@ -1,5 +1,7 @@
 #include "cpu/driver.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstring>
 #include <memory>
@@ -18,6 +20,17 @@ void Counters::note_heap(int64_t bytes) {
   }
 }
 
+// A large buffer is usually fresh from the system, and faulting it in by small pages takes longer
+// than computing what goes into it.
+void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr int64_t kPage = 2 << 20;
+  const int64_t address = reinterpret_cast<intptr_t>(data), begin = (address + kPage - 1) & -kPage;
+  const int64_t size = (address + bytes - begin) & -kPage;
+  if (size > kPage) madvise(reinterpret_cast<void*>(begin), size, MADV_HUGEPAGE);
+#endif
+}
+
 namespace {
 
 class Driver {
@@ -28,7 +41,7 @@ class Driver {
       : problem_(problem),
         kernel_(kernel),
         staging_(staging),
-        layout_(choose_layout(problem.plan, kernel, staging.lanes)),
+        layout_(choose_layout(problem, kernel, staging.lanes)),
         first_output_(first_output) {}
 
   void run(Range outputs, Threads& threads) const {
@@ -188,6 +201,9 @@ void run(const Problem& problem, const Kernel& kernel, const Staging& staging, T
   const FloatEnvironment environment(FloatEnvironment::kNearest);
   if (problem.stage == Stage::kWhole) {
     const Range outputs{0, problem.plan.kept.count};
+    for (int k = 0; k < problem.result_count; ++k) {
+      prefer_huge_pages(problem.results[k].data, outputs.size() * size_of(problem.results[k].dtype));
+    }
     if (outputs.size() > 0) Driver(problem, kernel, staging).run(outputs, threads);
   } else if (problem.exchange.count > 0) {
     (problem.stage == Stage::kPartial ? emit_states : combine_states)(problem, kernel, staging, threads);

@@ -19,6 +19,8 @@ struct Counters {
 };
 extern Counters counters;
 
+void prefer_huge_pages(void* data, int64_t bytes);
+
 void run(const Problem& problem, const Kernel& kernel, const Staging& staging, Threads& threads);
 
 }  // namespace jaxreduce::cpu

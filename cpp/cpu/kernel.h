@@ -32,6 +32,7 @@ struct Panel {
   int groups;
   bool fresh;  // the states hold nothing yet
   bool skip_nan;
+  bool bfloat16;  // the terms are, and the kernel is to widen them
 
   // A term stands at position + step * position_step + lane_positions[group * pitch + lane].
   int64_t position;
@@ -44,6 +45,7 @@ struct Kernel : Signature {
   int word_bytes;
   int min_block;
   bool rounds_up;  // fold and merge must be called with the rounding mode set upward
+  bool reads_bfloat16;  // if unmasked
   void (*clear)(States states, int groups);
   void (*fold)(States states, const Panel& panel, const Options& options);
   void (*merge)(States into, States from, int groups);
@@ -64,12 +66,16 @@ struct Runs {
 
 // What moves terms into the shape and type that a fold takes, and results out of it.
 struct Staging {
-  int lanes;
+  int lanes;  // a power of two
   // Pads each run with zeros to whole vectors.
   void (*convert)(const Runs& from, DType from_type, char* to, DType to_type, bool truth);
   // Each run becomes a lane, and the last fills up its vector. Reads up to 15 bytes past each run.
   void (*transpose)(const Runs& from, int element_bytes, char* to, ptrdiff_t to_pitch);
   void (*store)(const char* from, DType from_type, char* to, DType to_type, int count);
+
+  // Division is too slow for how often these are needed.
+  JR_INLINE int64_t padded(int64_t count) const { return (count + lanes - 1) & -int64_t{lanes}; }
+  JR_INLINE int groups(int64_t count) const { return padded(count) >> __builtin_ctz(lanes); }
 };
 
 struct InstructionSet {

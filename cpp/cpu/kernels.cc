@@ -11,8 +11,8 @@ using cpu::Panel;
 using cpu::States;
 using cpu::Stream;
 
-template <class T, int kOperands, bool kIsGuarded>
-class Block : public BlockReading<Block<T, kOperands, kIsGuarded>, T> {
+template <class T, class Stored, int kOperands, bool kIsGuarded>
+class Block : public BlockReading<Block<T, Stored, kOperands, kIsGuarded>, T> {
  public:
   static constexpr bool kGuarded = kIsGuarded;
 
@@ -32,7 +32,13 @@ class Block : public BlockReading<Block<T, kOperands, kIsGuarded>, T> {
 
   JR_INLINE int size() const { return size_; }
 
-  JR_INLINE Lanes<T> raw(int i, int role = kFirst) const { return Lanes<T>::load(at(i, role)); }
+  JR_INLINE Lanes<T> raw(int i, int role = kFirst) const {
+    if constexpr (std::is_same_v<Stored, BFloat16>) {
+      return load_bfloat16(at(i, role));
+    } else {
+      return Lanes<T>::load(at(i, role));
+    }
+  }
 
   JR_INLINE MaskOf<T> valid(int i) const {
     if constexpr (kGuarded) {
@@ -44,7 +50,7 @@ class Block : public BlockReading<Block<T, kOperands, kIsGuarded>, T> {
   }
 
   JR_INLINE F64 wide(int i, Lanes<T> fill, int role = kFirst) const {
-    if constexpr (!kGuarded && std::is_same_v<T, float>) {
+    if constexpr (!kGuarded && std::is_same_v<Stored, float>) {
       return load_as_doubles(at(i, role));
     } else {
       return cast<double>(this->get(i, fill, role));
@@ -61,10 +67,16 @@ class Block : public BlockReading<Block<T, kOperands, kIsGuarded>, T> {
   }
 
   template <class Visit>
+  JR_INLINE void peek_pairs(Visit visit) const {
+    for (int i = 0; i < (size_ + 1) / 2; ++i) visit(i, i + size_ / 2);
+  }
+
+  template <class Visit>
   JR_INLINE void for_each(Visit visit) const {
+#pragma GCC unroll 2
     for (int i = 0; i < size_; ++i) {
       for (int role = 0; role < kOperands; ++role) {
-        for (size_t line = 0; line < sizeof(Lanes<T>); line += 64) {
+        for (size_t line = 0; line < kLanes * sizeof(Stored); line += 64) {
           __builtin_prefetch(at(i, role) + prefetch_[role] + line, 0, 2);
         }
       }
@@ -107,8 +119,11 @@ template <class R>
 struct Compiled {
   using State = typename R::State;
   using Words = Lanes<typename R::Word>;
+  using Input = typename R::Input;
   using Output = typename R::Output;
   static constexpr int kWords = sizeof(State) / sizeof(Words);
+  // Converting into a tile leaves memory idle meanwhile, so the commonest case has its own loop.
+  static constexpr bool kReadsBFloat16 = std::is_same_v<Input, float> && R::kOperands == 1 && R::kMinBlock < kMaxBlock;
   static constexpr int kRegisters = kWords * Words::kParts;
 
   // Register by register, so that a small state never touches the stack.
@@ -141,11 +156,13 @@ struct Compiled {
     for (int group = 0; group < groups; ++group) store(R::identity(), states, group);
   }
 
-  template <bool kGuarded>
-  JR_OUTLINE static void fold_groups(States states, const Panel panel, const Options options) {
+  template <class Stored, bool kGuarded>
+  JR_OUTLINE static void fold_groups(States states, const Panel& shared_panel, const Options& shared_options) {
+    const Panel panel = shared_panel;  // copies that no store can alias
+    const Options options = shared_options;
     for (int group = 0; group < panel.groups; ++group) {
       State state = panel.fresh ? R::identity() : load(states, group);
-      Block<typename R::Input, R::kOperands, kGuarded>(panel, group)
+      Block<Input, Stored, R::kOperands, kGuarded>(panel, group)
           .template for_each_run<kMaxBlock>(
               [&](const auto& block) JR_LAMBDA { R::fold(state, block, options); });
       store(state, states, group);
@@ -153,7 +170,11 @@ struct Compiled {
   }
 
   static void fold(States states, const Panel& panel, const Options& options) {
-    (panel.streams[kMask].data ? fold_groups<true> : fold_groups<false>)(states, panel, options);
+    if (panel.streams[kMask].data) return fold_groups<Input, true>(states, panel, options);
+    if constexpr (kReadsBFloat16) {
+      if (panel.bfloat16) return fold_groups<BFloat16, false>(states, panel, options);
+    }
+    fold_groups<Input, false>(states, panel, options);
   }
 
   static void merge(States into, States from, int groups) {
@@ -176,6 +197,7 @@ struct Compiled {
         if (k > 0 && k >= output_count) break;
         Lanes<Output> value = finished.values[k];
         if constexpr (kIsFloat<Output>) value = canonical_nan(value);
+        __builtin_prefetch(outputs[k] + group * sizeof value + 2048, 1);
         value.store(outputs[k] + group * sizeof value);
       }
       if constexpr (!std::is_void_v<typename R::Fallback>) {
@@ -185,23 +207,12 @@ struct Compiled {
     return any_undecided != 0;
   }
 
-  static constexpr const Signature* fallback() {
-    if constexpr (std::is_void_v<typename R::Fallback>) {
-      return nullptr;
-    } else {
-      return &Compiled<typename R::Fallback>::kValue;
-    }
-  }
-
-  static constexpr cpu::Kernel kValue = {signature_of<R>(fallback()), sizeof(typename R::Word),
-                                         R::kMinBlock, R::kRoundsUp, clear, fold, merge, finish};
+  static constexpr cpu::Kernel kValue = {signature_of<R, Compiled>(), sizeof(typename R::Word),
+                                         R::kMinBlock, R::kRoundsUp, kReadsBFloat16, clear, fold, merge, finish};
 };
 
 }  // namespace
 
-#define JR_DEFINE_FAMILY_(family) \
-  void add_##family##_kernels(Registry& registry) { register_##family(Registrar<Compiled>{registry}); }
-#define JR_DEFINE_FAMILY(family) JR_DEFINE_FAMILY_(family)
-JR_DEFINE_FAMILY(JR_FAMILY)
+JR_DEFINE_FAMILY(JR_FAMILY, Compiled)
 
 }  // namespace jaxreduce::inline JR_TARGET

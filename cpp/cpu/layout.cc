@@ -11,7 +11,7 @@ constexpr int kLongRowVectors = 8;
 // Tiles of rows are small enough to be in the second-level cache when a fallback reads them again.
 constexpr int kRowTileElements = 1 << 16;
 // Short rows are transposed, folded and finished in the first-level cache.
-constexpr int kShortRowTile = 256;
+constexpr int kShortRowTile = 512;
 // A line of outputs with fewer terms than this does not pay for the calls around it.
 constexpr int kSmallPiece = 256;
 // Waking a thread takes as long as reading this much.
@@ -19,7 +19,7 @@ constexpr int64_t kTaskBytes = 256 << 10;
 // Enough tasks to balance a large machine.
 constexpr int64_t kEnoughTasks = 128;
 
-int floor_to(int64_t x, int multiple) { return std::max<int64_t>(x / multiple, 1) * multiple; }
+int floor_to(int64_t x, int multiple) { return std::max<int64_t>(divide(x, multiple), 1) * multiple; }
 
 }  // namespace
 
@@ -27,7 +27,9 @@ int lane_capacity(const Kernel& kernel, int lanes) {
   return std::min(floor_to(kStateBytes / kernel.state_bytes - lanes, lanes), kMaxTileLanes);
 }
 
-Layout choose_layout(const Plan& plan, const Kernel& kernel, int lanes) {
+Layout choose_layout(const Problem& problem, const Kernel& kernel, int lanes) {
+  const Plan& plan = problem.plan;
+  const int element_bytes = size_of(problem.operands[kFirst].dtype);
   const int capacity = lane_capacity(kernel, lanes);
   const int tile_elements = kTileBytes / size_of(kernel.input);
   const int64_t row = plan.reduced.last().size, columns = plan.kept.last().size;
@@ -45,7 +47,7 @@ Layout choose_layout(const Plan& plan, const Kernel& kernel, int lanes) {
       layout.along = true;
       // The states of several rows are merged by transposing them, a square of lanes at a time.
       const int most = std::max(capacity / (lanes * lanes) * lanes, 1);
-      layout.tile = std::clamp<int64_t>(kRowTileElements / row, 1, most);
+      layout.tile = std::clamp<int64_t>(divide(kRowTileElements, row), 1, most);
       if (layout.tile > lanes) layout.tile = floor_to(layout.tile, lanes);
       layout.steps = tile_elements / lanes;
       return layout;
@@ -71,9 +73,10 @@ Layout choose_layout(const Plan& plan, const Kernel& kernel, int lanes) {
     layout.tile = std::min({floor_to(tile_elements / layout.steps, lanes), kShortRowTile, capacity});
   } else {
     layout.tile = layout.wrap > 1 ? columns : floor_to(capacity / layout.inner, lanes);
+    const int fewest = std::max(kernel.min_block, element_bytes < 4 ? 16 : 0);
     // Narrow tiles take more rows at a time. Wide ones would be too many streams to prefetch.
     const int64_t tile_lanes = std::min<int64_t>(layout.tile, layout.line) * layout.inner * layout.wrap;
-    layout.steps = std::max<int64_t>(tile_elements / round_up(tile_lanes, lanes), kernel.min_block);
+    layout.steps = std::max<int64_t>(tile_elements / round_up(tile_lanes, lanes), fewest);
   }
   return layout;
 }
@@ -87,12 +90,12 @@ Tiling::Tiling(const Layout& layout, Range outputs)
       end_(tile_of(outputs.end - 1) + 1) {}
 
 int64_t Tiling::tile_of(int64_t output) const {
-  return output / line_ * per_line_ + output % line_ / tile_;
+  return divide(output, line_) * per_line_ + divide(modulo(output, line_), tile_);
 }
 
 Range Tiling::operator[](int64_t index) const {
-  const int64_t line_start = (first_ + index) / per_line_ * line_;
-  const int64_t begin = line_start + (first_ + index) % per_line_ * tile_;
+  const int64_t line = divide(first_ + index, per_line_), line_start = line * line_;
+  const int64_t begin = line_start + (first_ + index - line * per_line_) * tile_;
   return {std::max(begin, outputs_.begin),
           std::min({begin + tile_, line_start + line_, outputs_.end})};
 }

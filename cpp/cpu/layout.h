@@ -39,7 +39,7 @@ struct Layout {
 // The most lanes whose states, and a vector of padding, fit in kStateBytes.
 int lane_capacity(const Kernel& kernel, int lanes);
 
-Layout choose_layout(const Plan& plan, const Kernel& kernel, int lanes);
+Layout choose_layout(const Problem& problem, const Kernel& kernel, int lanes);
 
 // The tiles that cover a range of outputs.
 class Tiling {

@@ -50,9 +50,9 @@ NB_MODULE(_cpu, module) {
   module.attr("JAXLIB_VERSION") = JR_JAXLIB_VERSION;
   module.def("handlers", [] {
     nb::dict handlers;
-    handlers["jaxreduce_reduce_v1"] = capsule(reduce_handler<Stage::kWhole>);
-    handlers["jaxreduce_partial_v1"] = capsule(reduce_handler<Stage::kPartial>);
-    handlers["jaxreduce_combine_v1"] = capsule(reduce_handler<Stage::kCombine>);
+    handlers[kReduceTarget] = capsule(reduce_handler<Stage::kWhole>);
+    handlers[kPartialTarget] = capsule(reduce_handler<Stage::kPartial>);
+    handlers[kCombineTarget] = capsule(reduce_handler<Stage::kCombine>);
     return handlers;
   });
   module.def("state_bytes", [] {

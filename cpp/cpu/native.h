@@ -145,6 +145,12 @@ using Mask = std::conditional_t<sizeof(Int) == 4, __mmask16, __mmask8>;
 template <class Int>
 JR_INLINE uint32_t lane_bits(Mask<Int> mask) { return mask; }
 
+// With plain operators, masks would travel through the integer registers.
+JR_INLINE __mmask8 both(__mmask8 a, __mmask8 b) { return _kand_mask8(a, b); }
+JR_INLINE __mmask16 both(__mmask16 a, __mmask16 b) { return _kand_mask16(a, b); }
+JR_INLINE __mmask8 either(__mmask8 a, __mmask8 b) { return _kor_mask8(a, b); }
+JR_INLINE __mmask16 either(__mmask16 a, __mmask16 b) { return _kor_mask16(a, b); }
+
 template <Relation kRelation, class T>
 JR_INLINE Mask<T> compare(Register<T> a, Register<T> b) {
   constexpr int kForFloats[] = {_CMP_EQ_OQ, _CMP_NEQ_UQ, _CMP_LT_OQ, _CMP_GT_OQ, _CMP_GE_OQ};
@@ -177,6 +183,11 @@ JR_INLINE Register<T> blend(Mask<T> mask, Register<T> a, Register<T> b) {
 
 template <class Int>
 using Mask = Register<IntOf<Int>>;
+
+template <class M>
+JR_INLINE M both(M a, M b) { return a & b; }
+template <class M>
+JR_INLINE M either(M a, M b) { return a | b; }
 
 template <class Int>
 JR_INLINE uint32_t lane_bits(Mask<Int> mask) {

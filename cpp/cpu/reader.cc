@@ -50,8 +50,12 @@ void gather_runs(const char* data, const Patch& patch, int role, int runs, int l
 
 void Reader::read(const Operand (&operands)[kRoles], const Patch& patch, const Kernel& kernel,
                   bool truth, Panel& panel) {
+  const bool guarded = operands[kMask].data || patch.ragged || panel.skip_nan;
+  panel.bfloat16 = kernel.reads_bfloat16 && operands[kFirst].dtype == DType::kBF16 && !guarded &&
+                   lies_in_vectors(operands[kFirst], patch, kFirst);
+  const DType type = panel.bfloat16 ? DType::kBF16 : kernel.input;
   for (int role = 0; role < kernel.operands; ++role) {
-    panel.streams[role] = read_one({operands[role], kernel.input, truth, role}, patch);
+    panel.streams[role] = read_one({operands[role], type, truth, role}, patch);
   }
   if (operands[kMask].data) {
     panel.streams[kMask] = read_one({operands[kMask], DType::kI32, false, kMask}, patch);
@@ -63,11 +67,18 @@ void Reader::read(const Operand (&operands)[kRoles], const Patch& patch, const K
   }
 
   panel.steps = patch.runs;
-  panel.groups = ceil_div(patch.length, staging_.lanes);
+  panel.groups = staging_.groups(patch.length);
   if (patch.along) {
     std::swap(panel.steps, panel.groups);
     for (Stream& stream : panel.streams) std::swap(stream.step_bytes, stream.group_bytes);
   }
+}
+
+// Lanes past the end of a run are masked or thrown away, so they only have to be readable.
+bool Reader::lies_in_vectors(const Operand& operand, const Patch& patch, int role) const {
+  const int64_t last_run = patch.origin[role] + (patch.runs - 1) * patch.run_stride[role];
+  return !patch.tables[role] && patch.stride[role] == 1 &&
+         last_run + staging_.padded(patch.length) <= operand.size;
 }
 
 // The result's steps are the patch's runs.
@@ -83,9 +94,7 @@ Stream Reader::read_one(const Source& source, const Patch& patch) {
   if (stride == 1 || patch.length == 1) {
     const char* data = operand.data + origin * bytes;
     const ptrdiff_t ahead = next_patch(patch, role, bytes);
-    // Lanes past the end of a run are masked or thrown away, so they only have to be readable.
-    const int64_t end = origin + (runs - 1) * run_stride + round_up(patch.length, lanes);
-    if (is_stored_as(operand.dtype, source.type) && !source.truth && end <= operand.size) {
+    if (is_stored_as(operand.dtype, source.type) && !source.truth && lies_in_vectors(operand, patch, role)) {
       return {data, run_stride * bytes, lanes * bytes, ahead};
     }
     return convert(source, {data, run_stride * bytes, runs, patch.length, ahead});
@@ -103,7 +112,7 @@ Stream Reader::convert(const Source& source, const Runs& runs) {
   char* tile = tiles_[source.role];
   staging_.convert(runs, source.operand.dtype, tile, source.type, source.truth);
   const int bytes = size_of(source.type);
-  return {tile, runs.runs == 1 ? 0 : round_up(runs.length, staging_.lanes) * bytes,
+  return {tile, runs.runs == 1 ? 0 : staging_.padded(runs.length) * bytes,
           staging_.lanes * bytes};
 }
 
@@ -112,13 +121,13 @@ Stream Reader::transpose(const Source& source, const Patch& patch) {
   const int lanes = staging_.lanes, from_bytes = size_of(operand.dtype), bytes = size_of(source.type);
   const int64_t origin = patch.origin[source.role], stride = patch.stride[source.role];
   const bool dense = stride == patch.runs;
-  const ptrdiff_t ahead = std::max<ptrdiff_t>(patch.length * stride * from_bytes, kPrefetchBytes);
-  Runs rows{operand.data + origin * from_bytes, stride * from_bytes, patch.length, patch.runs,
-            dense ? ahead : 0};
+  const ptrdiff_t ahead = patch.length * stride * from_bytes;
+  const char* const data = operand.data + origin * from_bytes;
+  Runs rows{data, stride * from_bytes, patch.length, patch.runs, dense ? ahead : 0};
 
   const int64_t end = origin + (patch.length - 1) * stride + patch.runs + 4;
   if (!is_stored_as(operand.dtype, source.type) || source.truth || end > operand.size) {
-    const int64_t pitch = dense ? patch.runs : round_up(patch.runs, lanes);
+    const int64_t pitch = dense ? patch.runs : staging_.padded(patch.runs);
     if (patch.length * pitch * bytes > 2 * kTileBytes - 128) {
       return gather(source, patch, patch.runs, patch.length);
     }
@@ -126,9 +135,12 @@ Stream Reader::transpose(const Source& source, const Patch& patch) {
                      operand.dtype, spare_, source.type, source.truth);
     rows = {spare_, pitch * bytes, patch.length, patch.runs};
   }
-  const ptrdiff_t tile_pitch = round_up(patch.length, lanes) * bytes;
+  const ptrdiff_t tile_pitch = staging_.padded(patch.length) * bytes;
   staging_.transpose(rows, bytes, tiles_[source.role], tile_pitch);
-  return {tiles_[source.role], tile_pitch, lanes * bytes};
+  // The fold walks over as many bytes as the next patch has, so it can go on prefetching that.
+  const char* const tile = tiles_[source.role];
+  const ptrdiff_t to_next = intptr_t(data) + ahead - intptr_t(tile);
+  return {tile, tile_pitch, lanes * bytes, dense && from_bytes == bytes ? to_next : 0};
 }
 
 Stream Reader::gather(const Source& source, const Patch& patch, int runs, int length) {

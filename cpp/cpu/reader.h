@@ -35,6 +35,7 @@ class Reader {
     int role;
   };
 
+  bool lies_in_vectors(const Operand& operand, const Patch& patch, int role) const;
   Stream read_one(const Source& source, const Patch& patch);
   Stream transpose(const Source& source, const Patch& patch);
   Stream gather(const Source& source, const Patch& patch, int runs, int length);

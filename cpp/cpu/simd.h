@@ -22,8 +22,8 @@ struct Mask {
   static constexpr int kParts = sizeof(Int) / 4;
   native::Mask<Int> part[kParts];
 
-  JR_INLINE friend Mask operator&(Mask a, Mask b) JR_BY_PART(Mask, a.part[p] & b.part[p])
-  JR_INLINE friend Mask operator|(Mask a, Mask b) JR_BY_PART(Mask, a.part[p] | b.part[p])
+  JR_INLINE friend Mask operator&(Mask a, Mask b) JR_BY_PART(Mask, native::both(a.part[p], b.part[p]))
+  JR_INLINE friend Mask operator|(Mask a, Mask b) JR_BY_PART(Mask, native::either(a.part[p], b.part[p]))
   JR_INLINE friend Mask operator!(Mask a) JR_BY_PART(Mask, ~a.part[p])
 
   // Bit i is set where lane i is.
@@ -69,6 +69,8 @@ struct Vec {
   JR_ARITHMETIC(&)
   JR_ARITHMETIC(|)
   JR_ARITHMETIC(^)
+  JR_ARITHMETIC(<<)
+  JR_ARITHMETIC(>>)
 #undef JR_ARITHMETIC
 
 #define JR_COMPARISON(op, relation)               \
@@ -121,9 +123,18 @@ JR_INLINE Vec<To> cast(Vec<From> x) {
   }
 }
 
+JR_INLINE Vec<float> load_bfloat16(const char* from)
+    JR_BY_PART(Vec<float>, native::Register<float>(native::Register<uint32_t>(native::load_small<uint16_t>(from)) << 16))
+
 // cast<double>(Vec<float>::load(from)), without the shuffle that splits a register.
 JR_INLINE Vec<double> load_as_doubles(const char* from) JR_BY_PART(
     Vec<double>, (native::widen<double, float>(native::load_half<float>(from + p * kLanes * 2))))
+
+#if JR_VECTOR_BYTES == 64
+JR_INLINE Vec<double> exponent_of(Vec<double> x) JR_BY_PART(Vec<double>, _mm512_getexp_pd(x.part[p]))
+JR_INLINE Vec<double> mantissa_of(Vec<double> x)
+    JR_BY_PART(Vec<double>, _mm512_getmant_pd(x.part[p], _MM_MANT_NORM_1_2, _MM_MANT_SIGN_src))
+#endif
 
 #undef JR_BY_PART
 
@@ -135,8 +146,10 @@ JR_INLINE void order_by_magnitude(Vec<double> a, Vec<double> b, Vec<double>& lar
 
 // The kernel runs these with the thread's rounding mode set upward, and is compiled with
 // -frounding-math so that the compiler assumes no symmetry.
-JR_INLINE Vec<double> add_up(Vec<double> a, Vec<double> b) { return a + b; }
-JR_INLINE Vec<double> subtract_up(Vec<double> a, Vec<double> b) { return a - b; }
+template <class T>
+JR_INLINE Vec<T> add_up(Vec<T> a, Vec<T> b) { return a + b; }
+template <class T>
+JR_INLINE Vec<T> subtract_up(Vec<T> a, Vec<T> b) { return a - b; }
 JR_INLINE Vec<double> fused_up(Vec<double> a, Vec<double> b, Vec<double> c) { return fused(a, b, c); }
 JR_INLINE Vec<double> multiply_add_up(Vec<double> a, Vec<double> b, Vec<double> c) {
   return multiply_add(a, b, c);

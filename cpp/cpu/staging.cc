@@ -139,8 +139,8 @@ struct Transposer {
     int first = 0;
     for (; first + kCount <= runs.runs; first += kCount, to += JR_VECTOR_BYTES) {
       const char* from = runs.data + first * runs.pitch;
-      if (runs.prefetch_bytes) {
-        for (int line = 0; line < runs.length * JR_VECTOR_BYTES; line += 64) {
+      if (runs.prefetch_bytes) {  // every other line: the fold asks for the rest
+        for (int line = intptr_t(from) & 64; line < runs.length * JR_VECTOR_BYTES; line += 128) {
           __builtin_prefetch(from + runs.prefetch_bytes + line, 0, 2);
         }
       }

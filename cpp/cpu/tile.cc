@@ -137,7 +137,7 @@ bool Tile::finish(Range outputs, Undecided& undecided) {
   for (int k = 0; k < problem_.result_count; ++k) {
     const ResultBuffer& result = problem_.results[k];
     results[k] = result.data + outputs.begin * size_of(result.dtype);
-    const bool direct = size_of(result.dtype) == bytes && count % lanes == 0;
+    const bool direct = size_of(result.dtype) == bytes && (count & (lanes - 1)) == 0;
     targets[k] = direct ? results[k] : staged + k * groups(count) * lanes * bytes;
   }
   const bool any_undecided = kernel_.finish(states_, count, problem_.options, targets,

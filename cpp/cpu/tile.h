@@ -50,8 +50,8 @@ class Tile {
   bool finish(Range outputs, Undecided& undecided);
 
  private:
-  int groups(int64_t lanes) const { return ceil_div(lanes, workspace_.staging.lanes); }
-  int words() const { return kernel_.state_bytes / kernel_.word_bytes; }
+  int groups(int64_t lanes) const { return workspace_.staging.groups(lanes); }
+  int words() const { return kernel_.state_bytes / (kernel_.word_bytes == 4 ? 4 : 8); }
   States spare(int lanes) const;
   void merge_lanes(States into, States from, int64_t count);
   void fold_initial(Range outputs);

@@ -27,14 +27,14 @@ class Traversal {
   }
 
   Tile run(Range rows) {
-    fresh_ = rows.size() > 0 && stream_.size - rows.begin % stream_.size >= layout_.wrap &&
+    fresh_ = rows.size() > 0 && stream_.size - modulo(rows.begin, stream_.size) >= layout_.wrap &&
              rows.size() >= layout_.wrap;
     if (!fresh_) tile_.clear();
     for (int64_t row = rows.begin; row < rows.end;) {
-      const int64_t within = row % stream_.size;
+      const int64_t run = divide(row, stream_.size), within = row - run * stream_.size;
       const int64_t length = std::min(stream_.size - within, rows.end - row);
       const Offsets start = origin_ + stream_.stride * within +
-                            problem_.plan.reduced.locate(row / stream_.size, layout_.stream);
+                            problem_.plan.reduced.locate(run, layout_.stream);
       layout_.along ? fold_along(start, row, length) : fold_across(start, row, length);
       row += length;
     }
@@ -64,7 +64,7 @@ class Traversal {
   void place_lanes(Range outputs) {
     const Axes& kept = problem_.plan.kept;
     const int64_t columns = kept.last().size;
-    const bool one_line = outputs.begin % columns + outputs_ <= columns;
+    const bool one_line = modulo(outputs.begin, columns) + outputs_ <= columns;
     const Axis axes[] = {{inner_, problem_.plan.reduced.last().stride},
                          {outputs_, kept.last().stride},
                          {layout_.wrap, stream_.stride}};
@@ -117,13 +117,13 @@ class Traversal {
   // Short rows go several to a fold, and a long one takes several folds.
   void fold_along(const Offsets& start, int64_t row, int64_t length) {
     const Offsets& output_stride = problem_.plan.kept.last().stride;
-    const int64_t body = length - length % vector_;
+    const int64_t body = length & -int64_t{vector_};
     const auto fold_piece = [&](int output, int runs, int64_t at, int size) {
       fold({start + output_stride * output + stream_.stride * at, output_stride, stream_.stride,
             runs, size, true, at == body},
            row + at, output * vector_, fresh_ && at == 0);
     };
-    const int together = std::max<int64_t>(capacity_ / std::max<int64_t>(body, 1), 1);
+    const int together = std::max<int64_t>(divide(capacity_, std::max<int64_t>(body, 1)), 1);
     for (int output = 0; output < outputs_; output += together) {
       for (int64_t at = 0; at < body; at += capacity_) {
         fold_piece(output, std::min(together, outputs_ - output), at,
@@ -137,7 +137,7 @@ class Traversal {
   void fold_across(const Offsets& start, int64_t row, int64_t length) {
     const int wrap = layout_.wrap;
     const auto fold_steps = [&](int64_t step, int steps, int lanes, bool ragged) {
-      const int most = capacity_ / steps / vector_ * vector_;
+      const int most = capacity_ / steps & -vector_;
       for (int lane = 0; lane < lanes; lane += most) {
         Patch patch{start + stream_.stride * (step * wrap), stream_.stride * wrap, lane_stride_,
                     steps, std::min(most, lanes - lane), false, ragged};
@@ -152,11 +152,11 @@ class Traversal {
       }
       fresh_ = false;
     };
-    const int64_t whole = length / wrap;
+    const int64_t whole = divide(length, wrap), left = length - whole * wrap;
     for (int64_t step = 0; step < whole; step += layout_.steps) {
       fold_steps(step, std::min<int64_t>(layout_.steps, whole - step), lanes_, false);
     }
-    if (length % wrap) fold_steps(whole, 1, length % wrap * outputs_ * inner_, true);
+    if (left) fold_steps(whole, 1, left * outputs_ * inner_, true);
   }
 
   const Problem& problem_;

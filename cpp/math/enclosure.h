@@ -20,7 +20,7 @@ JR_INLINE F64 round_to(FloatFormat format, F64 x) {
   return with_sign_of((magnitude(x) + magic) - magic, x);
 }
 
-// The true value lies in [low, high]. If it is infinite or NaN, both are.
+// The true value lies in [low, high]. It is NaN if both are, and unknown if one is.
 struct Interval {
   F64 low;
   F64 high;
@@ -51,7 +51,7 @@ struct Interval {
     const bool single = format.precision == 24;
     const F32 bottom = cast<float>(single ? low : round_to(format, low));
     const F32 top = cast<float>(single ? high : round_to(format, high));
-    return {top, (bits_of(bottom) == bits_of(top)) | is_nan(top)};
+    return {top, (bits_of(bottom) == bits_of(top)) | (is_nan(bottom) & is_nan(top))};
   }
 };
 

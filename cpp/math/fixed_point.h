@@ -16,24 +16,46 @@ struct FixedPoint {
   I64 limb[kLimbs];
   I64 load;  // no limb but the last exceeds load * 2^kLimbBits
 
-  // To be called before up to `terms` calls of add, add_product or add_slices' terms.
+  // To be called before `terms` doubles are added. A product counts as two.
   JR_INLINE void reserve(int terms) {
     if (any_of(load > int64_t{1 << 13})) carry();
     load = load + int64_t{4} * terms;
   }
 
-  // Adds a finite number to one lane.
-  JR_INLINE void add(int at, double x) {
-    const Decoded term = decode(x);
-    deposit(at, term.mantissa, term.exponent, term.negative);
+  // Adds x * 2^scale, for a finite x. Only the last step goes lane by lane.
+  JR_INLINE void add(F64 x, I64 scale = I64(0)) {
+    const I64 field = reinterpret<int64_t>(bits_of(magnitude(x)) >> 52);
+    const U64 fraction = bits_of(x) & Float<double>::kFractionMask;
+    const I64 exponent = greater_of(field, I64(1)) + scale - (1075 + kLowest);
+    // Bits below the lowest place are zeros.
+    const I64 position = greater_of(exponent, I64(0));
+    const U64 mantissa = select(field > 0, fraction | uint64_t{1} << 52, fraction) >>
+                         bits_of(lesser_of(position - exponent, I64(63)));
+    const U64 first = bits_of(position) * uint64_t{(1 << 20) / kLimbBits + 1} >> 20;  // divides
+    const U64 shift = bits_of(position) - first * uint64_t{kLimbBits};
+    const U64 upper = mantissa >> (U64(kLimbBits) - shift);
+    const I64 sign = reinterpret<int64_t>(x) >> 63;
+    const auto digit = [&](U64 bits) JR_LAMBDA {
+      return ((reinterpret<int64_t>(bits) & kLimbMask) ^ sign) - sign;
+    };
+    const I64 digits[] = {digit(mantissa << shift), digit(upper), digit(upper >> kLimbBits)};
+    for (int at = 0; at < kLanes; ++at) {
+      I64* const limbs = limb + lane(first, at);
+      set_lane(limbs[0], at, lane(limbs[0], at) + lane(digits[0], at));
+      set_lane(limbs[1], at, lane(limbs[1], at) + lane(digits[1], at));
+      set_lane(limbs[2], at, lane(limbs[2], at) + lane(digits[2], at));
+    }
   }
 
-  JR_INLINE void add_product(int at, double x, double y) {
-    const Decoded a = decode(x), b = decode(y);
-    const Uint128 product = Uint128{a.mantissa} * b.mantissa;
-    const int exponent = a.exponent + b.exponent;
-    deposit(at, uint64_t(product) << 11 >> 11, exponent, a.negative != b.negative);
-    deposit(at, uint64_t(product >> 53), exponent + 53, a.negative != b.negative);
+  // Adds x * y, for finite factors. Their mantissas' product cannot leave the range of a double.
+  JR_INLINE void add_product(F64 x, F64 y) {
+    const auto nonzero = (x != 0.0) & (y != 0.0);
+    const Split<F64> a = split_any(x), b = split_any(y);
+    const F64 factor = select(nonzero, a.mantissa, 0.0);
+    const I64 scale = cast<int64_t>(cast<int32_t>(select(nonzero, a.exponent + b.exponent, 0.0)));
+    const F64 head = factor * b.mantissa;
+    add(head, scale);
+    add(fused(factor, b.mantissa, -head), scale);
   }
 
   // Adds terms of magnitude at most `largest`, itself below 2^900, to all lanes, and destroys them.
@@ -94,37 +116,6 @@ struct FixedPoint {
   }
 
  private:
-  struct Decoded {
-    uint64_t mantissa;
-    int exponent;
-    bool negative;
-  };
-
-  JR_INLINE static Decoded decode(double x) {
-    const uint64_t bits = bits_of(x);
-    const int field = int(bits >> 52) & 0x7ff;
-    return {(bits & Float<double>::kFractionMask) | uint64_t{field != 0} << 52,
-            greater_of(field, 1) - 1075, (bits >> 63) != 0};
-  }
-
-  // Adds a mantissa of at most 53 bits.
-  JR_INLINE void deposit(int at, uint64_t mantissa, int exponent, bool negative) {
-    int position = exponent - kLowest;
-    if (position < 0) {  // a widened float, whose low bits are zero
-      mantissa >>= lesser_of(-position, 63);
-      position = 0;
-    }
-    const unsigned j = unsigned(position) / kLimbBits, shift = unsigned(position) % kLimbBits;
-    const uint64_t upper = mantissa >> (kLimbBits - shift);
-    const int64_t digits[] = {int64_t(mantissa << shift) & kLimbMask, int64_t(upper) & kLimbMask,
-                              int64_t(upper >> kLimbBits)};
-    const int64_t sign = -int64_t{negative};
-    JR_UNROLL
-    for (int k = 0; k < 3; ++k) {
-      set_lane(limb[j + k], at, lane(limb[j + k], at) + ((digits[k] ^ sign) - sign));
-    }
-  }
-
   JR_INLINE void carry() {
     for (int j = 0; j + 1 < kLimbs; ++j) {
       limb[j + 1] = limb[j + 1] + (limb[j] >> kLimbBits);

@@ -109,6 +109,11 @@ JR_INLINE Split<V> split_unless_subnormal(V x) {
   return split;
 }
 
+#if defined(JR_VECTOR_BYTES) && JR_VECTOR_BYTES == 64
+JR_INLINE Split<F64> split_any(F64 x) { return {mantissa_of(x), exponent_of(x)}; }
+JR_INLINE Split<F64> split_unless_subnormal(F64 x) { return split_any(x); }
+#endif
+
 template <class V>
 JR_INLINE Split<V> split_any(V x) {
   using T = ElementOf<V>;

@@ -66,14 +66,17 @@ JR_INLINE void order_by_magnitude(double a, double b, double& large, double& sma
 }
 
 // Rounded toward +infinity. On a host the caller sets that mode: see Reducer::kRoundsUp.
-#ifdef __CUDA_ARCH__
+#if defined(__CUDA_ARCH__) || defined(JR_EMULATED_CUDA)
+JR_INLINE float add_up(float a, float b) { return __fadd_ru(a, b); }
 JR_INLINE double add_up(double a, double b) { return __dadd_ru(a, b); }
 JR_INLINE double fused_up(double a, double b, double c) { return __fma_ru(a, b, c); }
 #else
-JR_INLINE double add_up(double a, double b) { return a + b; }
+template <Number T>
+JR_INLINE T add_up(T a, T b) { return a + b; }
 JR_INLINE double fused_up(double a, double b, double c) { return fma(a, b, c); }
 #endif
-JR_INLINE double subtract_up(double a, double b) { return add_up(a, -b); }
+template <Number T>
+JR_INLINE T subtract_up(T a, T b) { return add_up(a, -b); }
 JR_INLINE double multiply_add_up(double a, double b, double c) { return fused_up(a, b, c); }
 
 }  // namespace jaxreduce::inline JR_TARGET

@@ -73,6 +73,10 @@ struct ExactSum : Reducer<typename Term::Input, double, ExactOutput<Term>> {
 
   template <class Block>
   JR_INLINE static void fold(State& state, const Block& block, const Options& options) {
+    if (options.divide) state.count = state.count + block.count();
+    if constexpr (std::is_same_v<Term, Value<float>>) {
+      if (options.format.precision <= 11) return fold_coarsely(state.sum, block);
+    }
     block.for_each([&](int i) JR_LAMBDA {
       const Parts term = Term::read(block, i);
       if constexpr (Term::kForm == Form::kProduct) {
@@ -82,7 +86,6 @@ struct ExactSum : Reducer<typename Term::Input, double, ExactOutput<Term>> {
         if constexpr (Term::kForm == Form::kSum) state.sum.add(term.b);
       }
     });
-    if (options.divide) state.count = state.count + block.count();
   }
 
   JR_INLINE static void merge(State& state, const State& other) {
@@ -97,6 +100,21 @@ struct ExactSum : Reducer<typename Term::Input, double, ExactOutput<Term>> {
     if (options.root) enclosure = enclosure.root();
     const auto result = enclosure.round(options.format);
     return {{result.value}, result.certain};
+  }
+
+ private:
+  // For a result in half precision, floats bound short runs tightly enough, at half the cost.
+  template <class Block>
+  JR_INLINE static void fold_coarsely(NarrowBounds& sum, const Block& block) {
+    block.template for_each_run<16>([&](const auto& run) JR_LAMBDA {
+      F32 upper(0), negated(0);
+      run.for_each([&](int i) JR_LAMBDA {
+        const F32 x = run.get(i, 0);
+        upper = add_up(upper, x);
+        negated = subtract_up(negated, x);
+      });
+      sum.merge({cast<double>(upper), cast<double>(negated)});
+    });
   }
 };
 

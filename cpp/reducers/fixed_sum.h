@@ -31,10 +31,7 @@ struct FixedSum : Reducer<typename Term::Input, double, ExactOutput<Term>> {
     if constexpr (kLanes > 1) {
       if (fold_in_slices(state, block)) return;
     }
-    block.for_each([&](int i) JR_LAMBDA {
-      const Parts term = Term::read(block, i);
-      for (int at = 0; at < kLanes; ++at) add_one(state, at, lane(term.a, at), lane(term.b, at));
-    });
+    block.for_each([&](int i) JR_LAMBDA { add_term(state, Term::read(block, i)); });
   }
 
   JR_INLINE static void merge(State& state, const State& other) {
@@ -66,20 +63,19 @@ struct FixedSum : Reducer<typename Term::Input, double, ExactOutput<Term>> {
   static constexpr int kDoublesPerTerm =
       Term::kForm == Form::kSum || (kProduct && !Term::kNarrow) ? 2 : 1;
 
-  JR_INLINE static void add_one(State& state, int at, double a, double b) {
-    if (!(is_finite(a) && is_finite(b))) {
-      set_lane(state.special, at, lane(state.special, at) + (kProduct ? a * b : a));
-    } else if constexpr (kProduct && Term::kNarrow) {
-      state.finite.add(at, a * b);
-    } else if constexpr (kProduct) {
-      state.finite.add_product(at, a, b);
+  JR_OUTLINE static void add_term(State& state, const Parts& term) {
+    const auto finite = is_finite(term.a) & is_finite(term.b);
+    state.special = select(finite, state.special, state.special + (kProduct ? term.a * term.b : term.a));
+    const F64 a = select(finite, term.a, 0.0), b = select(finite, term.b, 0.0);
+    if constexpr (kProduct && !Term::kNarrow) {
+      state.finite.add_product(a, b);
     } else {
-      state.finite.add(at, a);
-      if constexpr (Term::kForm == Form::kSum) state.finite.add(at, b);
+      state.finite.add(kProduct ? a * b : a);
+      if constexpr (Term::kForm == Form::kSum) state.finite.add(b);
     }
   }
 
-  // Adds whole vectors, unless the block holds a term that doubles cannot slice.
+  // The quicker way on vectors, unless the block holds a term that doubles cannot slice.
   template <class Block>
   JR_INLINE static bool fold_in_slices(State& state, const Block& block) {
     F64 terms[kDoublesPerTerm * kMaxBlock];

@@ -70,10 +70,10 @@ struct LogSumExp : Reducer<T> {
     constexpr T kNothing = -Float<T>::kInfinity;
     V peak = state.peak;
     auto saw_nan = is_nan(peak);
-    block.peek_each([&](int i) JR_LAMBDA {
-      const V x = block.get(i, kNothing);
-      peak = greater_of(x, peak);
-      saw_nan = saw_nan | is_nan(x);
+    block.peek_pairs([&](int i, int j) JR_LAMBDA {
+      const V x = block.get(i, kNothing), y = block.get(j, kNothing);
+      peak = greater_of(greater_of(x, y), peak);
+      saw_nan = saw_nan | is_nan(x) | is_nan(y);
     });
     peak = select(saw_nan, V(Float<T>::kNan), peak);
     if (any_of((peak > state.peak) & (state.peak > kNothing))) state.raise_to(peak);

@@ -10,6 +10,7 @@
 //
 //   block.for_each(f)           calls f(i) for each term, and prefetches what follows the block
 //   block.peek_each(f)          the same without the prefetch, for any other pass
+//   block.peek_pairs(f)         calls f(i, j) for pairs that cover the terms, some perhaps twice
 //   block.for_each_run<n>(f)    calls f(run) for blocks of at most n terms
 //   block.valid(i)              where term i is neither masked nor skipped
 //   block.raw(i, role)          term i of an operand, valid or not

@@ -1,0 +1,21 @@
+find_package(CUDAToolkit 12 REQUIRED)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+
+nanobind_add_module(_cuda STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${CUDA_HOST_SOURCES})
+target_compile_definitions(_cuda PRIVATE JR_JAXLIB_VERSION="${JAXLIB_VERSION}")
+target_link_libraries(_cuda PRIVATE core CUDA::cudart_static)
+install(TARGETS _cuda LIBRARY DESTINATION jaxreduce)
+
+# Error-free transformations break if multiplications and additions are fused unasked.
+add_library(device_settings INTERFACE)
+target_link_libraries(device_settings INTERFACE settings)
+target_compile_options(device_settings INTERFACE --fmad=false -Xcompiler=-Wall,-Wextra
+                       $<$<BOOL:${JAXREDUCE_WERROR}>:-Werror=all-warnings -Xcompiler=-Werror>)
+
+foreach(family ${FAMILIES})
+  add_family(cuda_${family} kernels.cu ${family})
+  target_link_libraries(cuda_${family} PRIVATE device_settings)
+  target_sources(_cuda PRIVATE $<TARGET_OBJECTS:cuda_${family}>)
+endforeach()

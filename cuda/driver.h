@@ -1,0 +1,16 @@
+// Enqueues the passes of a call.
+#pragma once
+
+#include <span>
+
+#include "cuda/pass.h"
+
+namespace jaxreduce::cuda {
+
+// `scratch` may have any size and any contents. Throws std::runtime_error for a CUDA error.
+void run(const Problem& problem, const Kernel& kernel, std::span<char> scratch, const Tuning& tuning,
+         cudaStream_t stream);
+
+void check(cudaError_t status);
+
+}  // namespace jaxreduce::cuda

@@ -1,0 +1,87 @@
+// The CUDA back end's FFI handlers, and the Python module that hands them to JAX. Importing it
+// makes no CUDA call, so it needs no GPU and no driver.
+#include <nanobind/nanobind.h>
+
+#include <mutex>
+
+#include "core/call.h"
+#include "cuda/driver.h"
+
+namespace jaxreduce::cuda {
+namespace {
+
+namespace nb = nanobind;
+
+#ifdef JR_EMULATED_CUDA
+using StreamContext = ffi::DeviceOrdinal;  // the host has no streams
+#else
+using StreamContext = ffi::PlatformStream<cudaStream_t>;
+#endif
+
+std::mutex tuning_lock;
+Tuning shared_tuning;
+
+Tuning current_tuning() {
+  const std::lock_guard lock(tuning_lock);
+  return shared_tuning;
+}
+
+void set_tuning(int thread_bits, int column_bits, int64_t enough_blocks, int64_t loads_per_thread,
+                int64_t loads_per_split, int64_t max_blocks) {
+  require(thread_bits >= kWarpBits && thread_bits < 31 && 1 << thread_bits <= kMaxThreads &&
+              column_bits >= 0 && loads_per_thread > 0 && loads_per_split > 0 && max_blocks > 0 &&
+              max_blocks <= INT32_MAX,
+          "the tuning is out of range");
+  const std::lock_guard lock(tuning_lock);
+  shared_tuning = {thread_bits, column_bits, enough_blocks, loads_per_thread, loads_per_split, max_blocks};
+}
+
+std::span<char> scratch_of(const ffi::RemainingRets& rets) {
+  const Buffer scratch = result(rets, std::max<size_t>(rets.size(), 1) - 1);
+  require(scratch.dtype == DType::kU8, "the last result must be scratch, as uint8");
+  return {scratch.data, size_t(scratch.size)};
+}
+
+template <Stage kStage>
+ffi::Error reduce(cudaStream_t stream, std::string_view op, ffi::Span<const int64_t> axes,
+                  ffi::Span<const int64_t> orders, int32_t flags, double ddof,
+                  ffi::RemainingArgs args, ffi::RemainingRets rets) {
+  return report_errors(op, [&] {
+    const std::span<char> scratch = scratch_of(rets);
+    Problem problem;
+    const Signature& reducer =
+        decode({op, axes, orders, flags, ddof, args, rets, rets.size() - 1}, kStage, registry(), problem);
+    run(problem, static_cast<const Kernel&>(reducer), scratch, current_tuning(), stream);
+  });
+}
+
+template <Stage kStage>
+XLA_FFI_Error* reduce_handler(XLA_FFI_CallFrame* frame) {
+  static auto* const handler = bind_call(ffi::Ffi::Bind().Ctx<StreamContext>())
+                                   .To(reduce<kStage>, {ffi::Traits::kCmdBufferCompatible})
+                                   .release();
+  return handler->Call(frame);
+}
+
+nb::capsule capsule(XLA_FFI_Handler* handler) { return nb::capsule(reinterpret_cast<void*>(handler)); }
+
+}  // namespace
+
+NB_MODULE(_cuda, module) {
+  using namespace nb::literals;
+  module.attr("JAXLIB_VERSION") = JR_JAXLIB_VERSION;
+  module.def("handlers", [] {
+    nb::dict handlers;
+    handlers[kReduceTarget] = capsule(reduce_handler<Stage::kWhole>);
+    handlers[kPartialTarget] = capsule(reduce_handler<Stage::kPartial>);
+    handlers[kCombineTarget] = capsule(reduce_handler<Stage::kCombine>);
+    return handlers;
+  });
+  const Tuning defaults;
+  module.def("set_tuning", set_tuning, "thread_bits"_a = defaults.thread_bits,
+             "column_bits"_a = defaults.column_bits, "enough_blocks"_a = defaults.enough_blocks,
+             "loads_per_thread"_a = defaults.loads_per_thread,
+             "loads_per_split"_a = defaults.loads_per_split, "max_blocks"_a = defaults.max_blocks);
+}
+
+}  // namespace jaxreduce::cuda

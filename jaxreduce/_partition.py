@@ -1,0 +1,85 @@
+"""Tells JAX's partitioners how a reduction splits. A plain custom call would gather its input."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxreduce import _exchange, _ffi
+from jaxreduce._call import Call, common_spec, mesh_axes, own_spec
+from jaxreduce._elementwise import both
+
+
+def _result_spec(call: Call, spec: Sequence[Any]) -> PartitionSpec:
+    return PartitionSpec(*(None if d in call.axes else entry for d, entry in enumerate(spec)))
+
+
+def on_shards(
+    platform: str, call: Call, spec: Sequence[Any], sizes: Sequence[Any], *values: Array
+) -> list[Array]:
+    """The reduction as each device runs it. `spec` splits the shape `sizes`."""
+    operands = call.operands(values)
+    split = {d: mesh_axes(spec[d]) for d in call.axes if spec[d] is not None}
+    shape = operands.shape()
+    for d, names in split.items():
+        # XLA pads uneven shards, and its padding is no term of ours.
+        if shape[d] * lax.axis_size(names) != sizes[d]:
+            line = tuple(size if other == d else 1 for other, size in enumerate(shape))
+            index = lax.broadcasted_iota("int32", line, d)
+            real = index < sizes[d] - lax.axis_index(names) * shape[d]
+            operands = operands._replace(mask=both(operands.mask, real))
+    return _exchange.reduce(platform, call._replace(orders=()), operands, split, sizes)
+
+
+def explicitly(platform: str, call: Call, mesh: Any, *values: Array) -> list[Array]:
+    """For operands whose types say how they are sharded."""
+    avals = [jax.typeof(x) for x in values]
+    spec = common_spec(avals)
+    return jax.shard_map(
+        functools.partial(on_shards, platform, call, spec, call.operands(values).shape()),
+        mesh=mesh,
+        axis_names=set(mesh.explicit_axes),
+        in_specs=tuple(own_spec(spec, aval.shape) for aval in avals),
+        out_specs=[_result_spec(call, spec)] * len(call.dtypes),
+        check_vma=False,
+    )(*values)
+
+
+def _sharding_rule(call: Call, values: Sequence[Array]) -> dict[str, Any]:
+    """In Shardy's notation: a factor for each dimension, and another wherever one has size 1."""
+    shape = call.result_shape(call.operands(values))
+    shapes = [*(x.shape for x in values), *[shape] * len(call.dtypes)]
+    factors = [
+        " ".join(f"one{i}_{d}" if size == 1 else f"d{d}" for d, size in enumerate(dims))
+        for i, dims in enumerate(shapes)
+    ]
+    sizes = call.operands(values).shape()
+    return {
+        "sharding_rule": f"{', '.join(factors[: len(values)])} -> {', '.join(factors[len(values) :])}",
+        "reduction_factors": tuple(f"d{d}" for d in call.axes if sizes[d] != 1),
+    }
+
+
+def automatically(platform: str, call: Call, *values: Array) -> list[Array]:
+    """For operands whose sharding the compiler finds."""
+    sizes = call.operands(values).shape()
+    if math.prod(sizes) in (0, 1):
+        return _ffi.reduce(platform, call, call.operands(values))
+
+    def partition(mesh: Any, arguments: Sequence[Any], results: Any) -> Any:
+        spec = common_spec(arguments)
+        return (
+            mesh,
+            functools.partial(on_shards, platform, call, spec, sizes),
+            [NamedSharding(mesh, _result_spec(call, spec))] * len(call.dtypes),
+            tuple(NamedSharding(mesh, own_spec(spec, x.shape)) for x in arguments),
+        )
+
+    whole = custom_partitioning(lambda *v: _ffi.reduce(platform, call, call.operands(v)))
+    whole.def_partition(partition, **_sharding_rule(call, values))
+    return whole(*values)

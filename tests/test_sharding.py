@@ -1,0 +1,238 @@
+"""Sharded arrays, on eight host devices."""
+
+import functools
+
+import data
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from jax import lax
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from numpy.testing import assert_allclose, assert_array_equal
+from oracle import assert_keeps_promise, assert_same_bits, slices
+from programs import collective_bytes, compiled, kernel_calls, temporaries
+
+import jaxreduce as jr
+from jaxreduce import _compat
+
+pytestmark = pytest.mark.usefixtures("cpu")
+either_mesh = pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])
+
+
+def make_mesh(shape, kinds):
+    kinds = kinds if isinstance(kinds, tuple) else (kinds,) * len(shape)
+    devices = np.array(jax.devices("cpu")[: np.prod(shape)]).reshape(shape)
+    return Mesh(devices, ("a", "b")[: len(shape)], axis_types=kinds)
+
+
+def put(x, mesh, *spec):
+    return jax.device_put(x, NamedSharding(mesh, P(*spec)))
+
+
+@either_mesh
+@pytest.mark.parametrize("devices", [1, 2, 3, 4, 8])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32, np.float64])
+def test_exact_on_any_number_of_devices(x64, kind, devices, dtype):
+    x = data.normal((240, 300), dtype)
+    x[:, [5, 299]] = data.cancelling((240, 2), 0, dtype)
+    x[:, 7] = jnp.finfo(dtype).smallest_subnormal
+    names = ["sum", "mean", "l2_norm"]
+    sharded = put(x, make_mesh((devices,), kind), "a")
+    program = compiled(lambda x: [getattr(jr, name)(x, 0) for name in names], sharded)
+    for name, result in zip(names, program(sharded), strict=True):
+        assert_keeps_promise(name, result, x.T)
+    assert kernel_calls(program) >= len(names)
+
+
+def everything(x, y, where, axis):
+    names = """sum nansum mean nanmean prod l1_norm l2_norm l3_norm sum_squares var nanstd mean_var
+    logsumexp softmax log_softmax""".split()
+    found = {name: getattr(jr, name)(x, axis, where=where) for name in names}
+    found |= {name: getattr(jr, name)(x, axis, where=where, initial=1.25) for name in ("max", "nanmin")}
+    found |= {f"{f.__name__} initial": f(x, axis, initial=3) for f in (jr.sum, jr.prod)}
+    found["distance"] = jr.squared_distance(x, y, axis)
+    found["weighted"] = jr.logsumexp(x, axis, y)
+    found["global"] = jr.global_norm([x, y])
+    found["norm"] = jr.vector_norm(x, axis=axis, ord=5)
+    found["complex"] = jr.mean(x * 1j + 1, axis, where=where).imag
+    if axis is not None:
+        found["vecdot"] = jr.vecdot(x, y, axis=axis)
+    return found
+
+
+def discrete(x, axis):
+    rounded = jnp.round(x * 4)
+    positions = [f(rounded, axis) for f in (jr.argmax, jr.nanargmin)]
+    return [*positions, *(f(x > 1.1, axis) for f in (jr.any, jr.all, jr.count_nonzero, jr.mean))]
+
+
+@either_mesh
+@pytest.mark.parametrize(("spec", "axis"), [(("a", "b"), 0), ((None, ("a", "b")), 1), (("b", "a"), None)], ids=str)
+def test_every_function_and_its_gradient(kind, spec, axis):
+    x, y = (1 + data.normal((16, 24), seed=seed) / 16 for seed in (0, 1))
+    where = data.mask((16, 24))
+
+    @jax.jit
+    def run(x, y, where):
+        def loss(x, y):
+            found = everything(x, y, where, axis)
+            return sum(jr.sum(jnp.tanh(v / 64)) for v in jax.tree.leaves(found)), found
+
+        return jax.grad(loss, (0, 1), has_aux=True)(x, y), discrete(x, axis)
+
+    mesh = make_mesh((2, 4), kind)
+    expected = run(x, y, where)
+    with jax.set_mesh(mesh):
+        actual = run(put(x, mesh, *spec), put(y, mesh), put(where, mesh, "b"))
+    jax.tree.map(lambda a, b: assert_allclose(a, b, 2e-6, 1e-6), actual, expected)
+
+
+@either_mesh
+def test_sharded_kept_axes_cost_no_communication(kind):
+    x = put(data.normal((8, 64, 32)), make_mesh((2, 4), kind), "a", None, "b")
+    program = compiled(lambda x: [jr.sum(x, 1), jr.logsumexp(x, 1), jr.argmax(x, 1)], x)
+    assert (kernel_calls(program), collective_bytes(program)) == (3, [])
+    assert all(tuple(result.sharding.spec) == ("a", "b") for result in program(x))
+    assert_keeps_promise("sum", jr.sum(x, 1), slices(x, 1))
+
+
+@either_mesh
+def test_only_states_cross_devices(kind):
+    def sent(rows):
+        x = put(np.ones((rows, 512), np.float32), make_mesh((8,), kind), "a")
+        program = compiled(lambda x: jr.sum(x, 0), x)
+        assert_array_equal(program(x), np.full(512, rows))
+        return sorted(collective_bytes(program))
+
+    # One fast state for each output and device, and one batch of slow ones.
+    assert sent(1024) == sent(16_384) == [8 * 512 * 24, 8 * 256 * 80]
+
+
+@pytest.mark.parametrize("rows", [7, 9, 1001])
+def test_uneven_shards(rows):
+    mesh = make_mesh((4, 2), AxisType.Auto)
+    x = -1 - abs(data.normal((rows, 5)))
+
+    @jax.jit
+    def run(x):
+        x = lax.with_sharding_constraint(x - 1, NamedSharding(mesh, P("a", "b")))
+        return jr.sum(x, 0), jr.mean(x), jr.max(x, 0), jr.argmax(x), jr.var(x, 0), jr.sum(x, 1)
+
+    total, mean, greatest, position, variance, across = run(put(x, mesh))
+    x -= 1
+    assert_keeps_promise("sum", total, x.T)
+    assert_keeps_promise("mean", mean, [x.ravel()])
+    assert_keeps_promise("var", variance, x.T)
+    assert_keeps_promise("sum", across, x)
+    assert_array_equal(greatest, x.max(0))
+    assert position == x.argmax()
+
+
+def test_a_mesh_axis_that_a_reshape_splits():
+    x = data.normal((16, 50))
+    result = jax.jit(lambda x: jr.sum(x.reshape(2, 8, 50), 1))(put(x, make_mesh((8,), AxisType.Auto), "a"))
+    assert_keeps_promise("sum", result, slices(x.reshape(2, 8, 50), 1))
+
+
+@either_mesh
+def test_under_vmap_scan_and_checkpoint(kind):
+    @jax.jit
+    @jax.value_and_grad
+    def run(x):
+        step = jax.checkpoint(lambda c, rows: (c + jr.sum(jax.vmap(jr.l2_norm, 1)(rows * c)), None))
+        return lax.scan(step, 1.0, x)[0]
+
+    x, mesh = data.normal((3, 32, 8)) / 16, make_mesh((2, 4), kind)
+    expected = run(x)
+    with jax.set_mesh(mesh):
+        jax.tree.map(functools.partial(assert_allclose, rtol=1e-5), run(put(x, mesh, None, "a", "b")), expected)
+
+
+@pytest.mark.parametrize("kinds", [(AxisType.Explicit, AxisType.Auto), (AxisType.Auto,) * 2, (AxisType.Explicit,) * 2], ids=str)
+def test_mixed_and_partly_manual_meshes(kinds):
+    x, mesh = data.cancelling((64, 32), 0, np.float32), make_mesh((2, 4), kinds)
+    sharded = put(x, mesh, "a", "b")
+    with jax.set_mesh(mesh):
+        assert_keeps_promise("sum", jax.jit(jr.sum)(sharded), [x])
+        manual = jax.shard_map(lambda v: jr.sum(v, axis_name="a"), axis_names={"a"}, in_specs=P("a"), out_specs=P())
+        assert_keeps_promise("sum", jax.jit(manual)(sharded), [x])
+
+
+def test_without_the_private_hook_the_answer_is_right(monkeypatch):
+    from jax._src import dispatch
+
+    monkeypatch.setattr(dispatch, "prim_requires_devices_during_lowering", set())
+    _compat._warn_of_gather.cache_clear()
+    x = data.cancelling((88, 3), 0, np.float32)
+    with pytest.warns(RuntimeWarning, match="gathered"):
+        result = jax.jit(lambda x: jr.sum(x, 0))(put(x, make_mesh((8,), AxisType.Auto), "a"))
+    assert_keeps_promise("sum", result, x.T)
+
+
+def mapped(function, devices, out_specs, check_vma=True):
+    mesh = make_mesh((devices,), AxisType.Auto)
+    return jax.shard_map(function, mesh=mesh, in_specs=P("a"), out_specs=out_specs, check_vma=check_vma)
+
+
+@pytest.mark.parametrize("devices", [1, 3, 8])
+@pytest.mark.parametrize("dtype", oracle.FLOATS, ids=str)
+def test_psum_and_pmean(x64, devices, dtype):
+    tree = {"w": data.cancelling((devices, 5, 7), 0, dtype), "b": data.full_range((devices,), dtype)}
+    run = mapped(lambda t: (jr.psum(t, "a"), jr.pmean(t, "a")), devices, P())
+    for name, results in zip(("sum", "mean"), jax.jit(run)(tree), strict=True):
+        for key, x in tree.items():
+            assert_keeps_promise(name, results[key], slices(x, 0))
+
+
+def test_psum_of_integers_and_constants():
+    run = mapped(lambda x: (jr.psum(x, "a"), jr.psum(x > 2, "a"), jr.psum(1, "a"), jr.pmean(x, "a")), 8, P())
+    results = jax.jit(run)(np.arange(8, dtype=np.int8))
+    assert [(r.dtype, r.item()) for r in results] == [("int8", 28), ("int32", 5), ("int32", 8), ("float32", 3.5)]
+
+
+def test_psum_keeps_its_temporaries_small():
+    x = jax.ShapeDtypeStruct((8, 100_003), np.float32)
+    assert temporaries(compiled(mapped(lambda v: jr.psum(v, "a"), 8, P()), x)) < 4 * 4 * 100_003
+
+
+@pytest.mark.parametrize("rows", [8, 16, 800])
+def test_axis_name_rounds_once_and_counts_initial_once(rows):
+    x, where = data.cancelling((rows, 9), 0, np.float32), data.mask((rows, 9))
+
+    def run(x, where):
+        return jr.sum(x, 0, initial=0.5, axis_name="a"), jr.mean(x, 0, where=where, axis_name="a")
+
+    total, mean = jax.jit(mapped(run, 8, P()))(x, where)
+    assert_keeps_promise("sum", total, [np.append(column, 0.5) for column in x.T])
+    assert_keeps_promise("mean", mean, slices(x, 0, where))
+    batched = [v.reshape(8, -1, 9) for v in (x, where)]
+    for transform in (jax.vmap, functools.partial(jax.pmap, backend="cpu")):
+        for result, expected in zip(transform(run, axis_name="a")(*batched), (total, mean), strict=True):
+            assert_same_bits(result, np.broadcast_to(expected, (8, 9)))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_gradients_inside_shard_map(check_vma):
+    def local(x, shift):
+        mean = jr.mean(x * shift, 0, where=x > -1, axis_name="a")
+        return jr.sum(jr.l2_norm(x - mean, 1), initial=shift, axis_name="a") + jr.psum(jr.max(x), "a")
+
+    def whole(x, shift):
+        mean = jnp.mean(x * shift, 0, where=x > -1)
+        return jnp.linalg.norm(x - mean, axis=1).sum() + shift + x.reshape(4, -1).max(1).sum()
+
+    mesh, x = make_mesh((4,), AxisType.Auto), data.normal((32, 6))
+    run = jax.shard_map(local, mesh=mesh, in_specs=(P("a"), P()), out_specs=P(), check_vma=check_vma)
+    actual, expected = (jax.jit(jax.value_and_grad(f, (0, 1)))(x, 0.75) for f in (run, whole))
+    jax.tree.map(lambda a, b: assert_allclose(a, b, 1e-5, 1e-5), actual, expected)
+
+
+def test_gradient_of_psum_under_pmap_is_that_of_lax():
+    def gradient(psum):
+        return jax.pmap(jax.grad(lambda v: jnp.sum(psum(v * v, "a") * v)), "a", backend="cpu")(x)
+
+    x = data.of_any_dtype((4, 3), np.float32)
+    assert_array_equal(gradient(jr.psum), gradient(lax.psum))
