@@ -2,8 +2,8 @@ add_library(core STATIC core/call.cc core/plan.cc core/registry.cc)
 target_include_directories(core SYSTEM PUBLIC "${JAXLIB_DIR}/include")
 target_link_libraries(core PUBLIC settings)
 
-add_library(cpu STATIC cpu/dispatch.cc cpu/driver.cc cpu/layout.cc cpu/reader.cc cpu/threads.cc
-            cpu/tile.cc cpu/traverse.cc)
+add_library(cpu STATIC cpu/dispatch.cc cpu/driver.cc cpu/grouping.cc cpu/layout.cc cpu/reader.cc
+            cpu/segment_table.cc cpu/segments.cc cpu/threads.cc cpu/tile.cc cpu/traverse.cc)
 target_link_libraries(cpu PUBLIC core)
 
 # GCC must split large states into registers, and interleave the long chains of unrolled loops.
@@ -27,6 +27,8 @@ endfunction()
 
 add_instruction_set(baseline 16)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  # GCC clears small structs with `rep stos`, which takes longer than a small reduction.
+  target_compile_options(settings INTERFACE "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-mstringop-strategy=libcall>")
   set(avx2 -mavx2 -mfma -mf16c -mbmi2)
   add_instruction_set(avx2 32 ${avx2})
   add_instruction_set(avx512 64 ${avx2} -mavx512f -mavx512vl -mavx512bw -mavx512dq)

@@ -14,6 +14,10 @@ target_link_libraries(device_settings INTERFACE settings)
 target_compile_options(device_settings INTERFACE --fmad=false -Xcompiler=-Wall,-Wextra
                        $<$<BOOL:${JAXREDUCE_WERROR}>:-Werror=all-warnings -Xcompiler=-Werror>)
 
+add_library(cuda_grouping OBJECT grouping.cu)
+target_link_libraries(cuda_grouping PRIVATE device_settings)
+target_sources(_cuda PRIVATE $<TARGET_OBJECTS:cuda_grouping>)
+
 foreach(family ${FAMILIES})
   add_family(cuda_${family} kernels.cu ${family})
   target_link_libraries(cuda_${family} PRIVATE device_settings)

@@ -85,4 +85,22 @@ void run(const Problem& problem, const Kernel& kernel, std::span<char> scratch, 
   }
 }
 
+void run_segments(const SegmentProblem& problem, const Kernel& kernel, std::span<char> scratch, const Tuning& tuning, cudaStream_t stream) {
+  if (problem.outputs() == 0) return;
+  const Driver driver{problem.columns, tuning, stream};
+  const int64_t rows = problem.rows, width = problem.width();
+  const auto geometry = [&](int64_t outputs, int64_t typical_rows) {
+    return segment_geometry(outputs, width, typical_rows, kernel.terms_per_load, tuning);
+  };
+  SegmentPass segments{group_rows(problem, scratch, stream)};
+  const int64_t most_cuts = scratch.size() / (2 * width * kernel.state_bytes);
+  segments.piece_rows = std::max(tuning.piece_rows, ceil_div(rows, std::max<int64_t>(most_cuts, 1)));
+  if (rows > segments.piece_rows) {
+    const int64_t outputs = 2 * ceil_div(rows, segments.piece_rows) * width;
+    segments.pieces = {scratch.data(), 1, kernel.state_bytes};
+    driver.launch(kernel, {.geometry = geometry(outputs, segments.piece_rows), .outputs = outputs, .to = segments.pieces, .segments = segments});
+  }
+  driver.launch(kernel, {.geometry = geometry(problem.outputs(), rows / problem.segments), .outputs = problem.outputs(), .segments = segments});
+}
+
 }  // namespace jaxreduce::cuda

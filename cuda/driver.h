@@ -11,6 +11,9 @@ namespace jaxreduce::cuda {
 void run(const Problem& problem, const Kernel& kernel, std::span<char> scratch, const Tuning& tuning,
          cudaStream_t stream);
 
+// `scratch` must hold the grouping: see docs/export.md.
+void run_segments(const SegmentProblem& problem, const Kernel& kernel, std::span<char> scratch, const Tuning& tuning, cudaStream_t stream);
+
 void check(cudaError_t status);
 
 }  // namespace jaxreduce::cuda

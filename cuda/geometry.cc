@@ -62,6 +62,16 @@ Geometry term_geometry(const Problem& problem, int64_t outputs, int terms_per_lo
   return g;
 }
 
+Geometry segment_geometry(int64_t outputs, int64_t width, int64_t rows, int terms_per_load, const Tuning& tuning) {
+  Geometry g{.thread_bits = tuning.thread_bits, .terms_per_load = terms_per_load};
+  const int64_t loads = ceil_div(rows, terms_per_load);
+  g.column_bits = bits_for(width, std::min(tuning.column_bits, g.thread_bits));
+  g.lane_bits = bits_for(loads, std::max(kWarpBits - g.column_bits, 0));
+  g.crew_bits = bits_for((loads >> g.lane_bits) / tuning.loads_per_thread, g.thread_bits - g.column_bits - g.lane_bits);
+  g.tiles = ceil_div(outputs, g.tile_outputs());
+  return g;
+}
+
 Geometry state_geometry(int64_t outputs, int64_t parts, const Tuning& tuning) {
   Geometry g{.thread_bits = tuning.thread_bits};
   g.crew_bits = bits_for(parts / 4, g.thread_bits);

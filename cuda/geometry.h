@@ -49,6 +49,9 @@ struct Geometry {
 Geometry term_geometry(const Problem& problem, int64_t outputs, int terms_per_load,
                        int64_t max_splits, const Tuning& tuning);
 
+// For `outputs` outputs of ragged rows, of which each has about `rows`.
+Geometry segment_geometry(int64_t outputs, int64_t width, int64_t rows, int terms_per_load, const Tuning& tuning);
+
 // For merging `parts` states for each of `outputs` outputs.
 Geometry state_geometry(int64_t outputs, int64_t parts, const Tuning& tuning);
 

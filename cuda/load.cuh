@@ -47,7 +47,13 @@ struct Slots {
   const Geometry& geometry;
   int64_t offset;  // of slot 0, which need not exist
   int64_t stride;
+  const uint32_t* rows;  // if given, the multiples of the stride, from slot 0 on
   uint32_t present;
+
+  __device__ __forceinline__ int64_t at(int slot) const {
+    const int distance = geometry.slot_distance(slot);
+    return offset + (rows ? int64_t{rows[distance]} : distance) * stride;
+  }
 
   // Loads as they are stored. Absent slots get zeros.
   template <class Stored, int kCount>
@@ -71,7 +77,7 @@ struct Slots {
     }
     JR_UNROLL
     for (int slot = 0; slot < kCount; ++slot) {
-      to[slot] = present >> slot & 1 ? data[offset + geometry.slot_distance(slot) * stride] : Stored{};
+      to[slot] = present >> slot & 1 ? data[at(slot)] : Stored{};
     }
   }
 
@@ -113,8 +119,7 @@ struct Slots {
       uint64_t bits[4];
       JR_UNROLL
       for (int i = 0; i < 4; ++i) {
-        const int64_t at = offset + geometry.slot_distance(first + i) * stride;
-        bits[i] = present >> (first + i) & 1 ? load_bits(operand.data + at * bytes, bytes) : 0;
+        bits[i] = present >> (first + i) & 1 ? load_bits(operand.data + at(first + i) * bytes, bytes) : 0;
       }
       JR_UNROLL
       for (int i = 0; i < 4; ++i) to[first + i] = conversion(bits[i]);
@@ -182,8 +187,8 @@ struct Terms {
   Element values[R::kOperands][kCount] = {};
 
   __device__ __forceinline__ void load(const Problem& problem, const Offsets& origin,
-                                       const Offsets& stride, uint32_t present) {
-    const auto slots = [&](int role) JR_LAMBDA { return Slots{geometry, origin[role], stride[role], present}; };
+                                       const Offsets& stride, const uint32_t* rows, uint32_t present) {
+    const auto slots = [&](int role) JR_LAMBDA { return Slots{geometry, origin[role], stride[role], rows, present}; };
     JR_UNROLL
     for (int role = 0; role < R::kOperands; ++role) {
       slots(role).read(problem.operands[role], problem.options.truth, values[role]);

@@ -5,6 +5,7 @@
 
 #include "core/registry.h"
 #include "cuda/geometry.h"
+#include "cuda/grouping.h"
 
 namespace jaxreduce::cuda {
 
@@ -15,6 +16,13 @@ struct StateBuffer {
   int64_t pitch = 0;
 };
 
+// See segments.cuh. If the pass writes states, its outputs are those of pieces, not of segments.
+struct SegmentPass {
+  Grouping grouping = {};
+  int64_t piece_rows = 0;
+  StateBuffer pieces = {};
+};
+
 struct Pass {
   Geometry geometry;
   int64_t outputs;
@@ -23,6 +31,7 @@ struct Pass {
   const uint8_t* only = nullptr;  // if present, the outputs to work on
   // Where undecided outputs are flagged. If absent, the block that owns one redoes it in place.
   uint8_t* undecided = nullptr;
+  SegmentPass segments = {};
 };
 
 struct Kernel : Signature {

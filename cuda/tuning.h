@@ -24,6 +24,8 @@ struct Tuning {
   int64_t loads_per_thread = 8;
   // Splitting costs further launches, so each thread of a split gets at least this many loads.
   int64_t loads_per_split = 8;
+  // A segment of more rows than this is cut into pieces.
+  int64_t piece_rows = 4096;
   // Blocks beyond these take their work in turns.
   int64_t max_blocks = 1 << 16;
 };

@@ -38,8 +38,7 @@ def lower_unchecked(function: Callable[..., Any], ctx: Any, values: Sequence[Any
         avals_in=[invariant_over(aval, tuple(varying(aval))) for aval in ctx.avals_in],
         avals_out=[invariant_over(aval, tuple(varying(aval))) for aval in ctx.avals_out],
     )
-    checks = getattr(config, "_check_vma", None)
-    with checks(False) if checks else contextlib.nullcontext():
+    with getattr(config, "_check_vma", contextlib.nullcontext)(False):
         return mlir.lower_fun(function, multiple_results=True)(plain, *values)
 
 

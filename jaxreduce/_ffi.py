@@ -83,6 +83,18 @@ def reduce(platform: str, call: Call, operands: Operands, slow: bool = False) ->
     return _reduction(platform, "jaxreduce_reduce_v1", call, operands, results, slow)
 
 
+def segment(
+    platform: str, call: Call, data: Array, ids: Array, initial: Array | None, segments: Any
+) -> list[Array]:
+    """Data [rows, width] and ids [rows] to results [segments, width]."""
+    rows, width = data.shape
+    # Keys and rows twice over for the sort, its temporaries, the starts, and states of pieces.
+    scratch = 20 * rows + 4 * segments + 4096 * width + (1 << 20)
+    results = [((segments, width), dtype) for dtype in call.dtypes]
+    arguments = Operands(data, ids, initial=initial).present()
+    return custom_call(platform, "jaxreduce_segment_v1", results, arguments, scratch, op=call.kernel)
+
+
 def partial(
     platform: str, call: Call, operands: Operands, count: Any, words: int, window: Any, slow: bool
 ) -> Array:

@@ -62,7 +62,7 @@ def tangent_of_others(x: Array, factors: Factors, dx: Array, pooled: Any) -> Arr
     return times(factors.mantissa, 1 + factors.exponent - 2 * half) * (u * partners)
 
 
-def _kernel(dtype: DType) -> tuple[str, str]:
+def product_kernel(dtype: DType) -> tuple[str, str]:
     if _dtypes.is_complex(dtype):
         return "complex_prod", "f64"
     return "prod", _dtypes.term_type(dtype)
@@ -72,12 +72,12 @@ def _factors(x: Array, mask: Array, axes: Axes) -> Factors:
     real = _dtypes.real_of(x.dtype)
     is_zero = (x == 0) & mask
     parts = 2 if _dtypes.is_complex(x.dtype) else 1
-    call = Call(*_kernel(x.dtype), axes, (real,) * (2 * parts + 1))
+    call = Call(*product_kernel(x.dtype), axes, (real,) * (2 * parts + 1))
     *values, exponent = product_p.bind(call, Operands(x, mask=mask & ~is_zero))
-    return Factors(is_zero, count(is_zero, x.shape, axes, real), _join(values[parts:]), exponent)
+    return Factors(is_zero, count(is_zero, x.shape, axes, real), join(values[parts:]), exponent)
 
 
-def _join(parts: list[Array]) -> Array:
+def join(parts: list[Array]) -> Array:
     return lax.complex(*parts) if len(parts) == 2 else parts[0]
 
 
@@ -116,7 +116,7 @@ def _jvp(call: Call, operands: Operands, tangents: Operands) -> Any:
         tangent = _tangent_with_initial(x, dx, mask, operands.initial, tangents.initial, axes)
     found = [tangent.real, tangent.imag] if is_complex else [tangent]
     if len(results) > parts:  # only `_factors` asks for the mantissa, and it leaves out zeros
-        growth = _join(results[parts:-1]) * total(dx / x, axes, mask)
+        growth = join(results[parts:-1]) * total(dx / x, axes, mask)
         found += [growth.real, growth.imag, None] if is_complex else [growth, None]
     return results, found
 
@@ -176,9 +176,9 @@ def _multiply(
         truth = _logical.truth("all", x, axes, mask)
         return squeeze(truth if start is None else truth & start, axes, keepdims)
     parts = (_dtypes.real_of(dtype),) * (2 if _dtypes.is_complex(dtype) else 1)
-    call = Call(*_kernel(dtype), axes, parts, skip_nan)
+    call = Call(*product_kernel(dtype), axes, parts, skip_nan)
     results = product_p.bind(call, Operands(_dtypes.loadable(x, dtype), mask=mask, initial=start))
-    return squeeze(_join(results), axes, keepdims)
+    return squeeze(join(results), axes, keepdims)
 
 
 def prod(

@@ -33,6 +33,35 @@ DType real_dtype(ffi::DataType type) {
   }
 }
 
+const Signature& find_reducer(const Registry& registry, std::string_view op, Problem& problem) {
+  const Reduction* reduction = registry.find(op);
+  require(reduction, "there is no such reduction");
+  problem.options = reduction->options;
+  return *reduction->reducer;
+}
+
+Operand read_terms(const Buffer& buffer, const Signature& reducer, const Options& options) {
+  require(options.truth || is_float(reducer.input) || !is_float(buffer.dtype),
+          "a reduction of integers cannot read floats");
+  return {buffer.data, buffer.dtype, buffer.size};
+}
+
+void read_results(const ffi::RemainingRets& rets, size_t count, int64_t outputs,
+                  const Signature& reducer, Problem& problem) {
+  require(count >= 1 && count <= size_t(reducer.outputs), "the number of results is wrong");
+  for (size_t i = 0; i < count; ++i) {
+    const Buffer buffer = result(rets, i);
+    require(buffer.size == outputs, "a result has the wrong size");
+    require(is_float(buffer.dtype) == is_float(reducer.output) &&
+                size_of(buffer.dtype) <= size_of(reducer.output),
+            "a result has a dtype that this reduction cannot give");
+    problem.results[i] = {buffer.data, buffer.dtype};
+  }
+  problem.result_count = count;
+  problem.options.format = format_of(problem.results[0].dtype);
+  problem.options.wants_parts = count > 1;
+}
+
 // Walks an operand's axes from the innermost outwards, in the order of the first operand's.
 class AxisWalker {
  public:
@@ -105,22 +134,26 @@ void build_plan(const Buffer* const (&buffers)[kRoles], const Call& call, Proble
   builder.finish();
 }
 
+void read_first(const Buffer& first, const Signature& reducer, Problem& problem) {
+  const Complex mode = problem.options.complex;
+  require(first.complex ? mode != Complex::kRejected : mode != Complex::kAsPair,
+          "the operand must be complex for a complex reduction, and real for a real one");
+  problem.operands[kFirst] = read_terms(first, reducer, problem.options);
+  if (first.complex && mode == Complex::kBothParts) problem.options.elements_per_term = 0.5;
+  if (mode == Complex::kAsPair && first.size > 0) {
+    problem.operands[kSecond] = {first.data + size_of(first.dtype), first.dtype, first.size - 1};
+  }
+}
+
 // Reads the operands and the mask, and returns how many arguments they took.
 size_t read_operands(const Call& call, const Signature& reducer, Problem& problem) {
   const Complex mode = problem.options.complex;
   size_t next = 0;
   const Buffer first = argument(call.args, next++);
-  require(first.complex ? mode != Complex::kRejected : mode != Complex::kAsPair,
-          "the operand must be complex for a complex reduction, and real for a real one");
-  problem.operands[kFirst] = read_terms(first, reducer, problem.options);
-  if (first.complex && mode == Complex::kBothParts) problem.options.elements_per_term = 0.5;
+  read_first(first, reducer, problem);
 
   std::optional<Buffer> second, mask;
-  if (mode == Complex::kAsPair) {
-    if (first.size > 0) {
-      problem.operands[kSecond] = {first.data + size_of(first.dtype), first.dtype, first.size - 1};
-    }
-  } else if (reducer.operands == 2) {
+  if (reducer.operands == 2 && mode != Complex::kAsPair) {
     second = argument(call.args, next++);
     require(second->complex == first.complex, "both operands must be real, or both complex");
     problem.operands[kSecond] = read_terms(*second, reducer, problem.options);
@@ -173,35 +206,6 @@ Buffer result(const ffi::RemainingRets& rets, size_t index) {
   return Buffer(**buffer);
 }
 
-const Signature& find_reducer(const Registry& registry, std::string_view op, Problem& problem) {
-  const Reduction* reduction = registry.find(op);
-  require(reduction, "there is no such reduction");
-  problem.options = reduction->options;
-  return *reduction->reducer;
-}
-
-Operand read_terms(const Buffer& buffer, const Signature& reducer, const Options& options) {
-  require(options.truth || is_float(reducer.input) || !is_float(buffer.dtype),
-          "a reduction of integers cannot read floats");
-  return {buffer.data, buffer.dtype, buffer.size};
-}
-
-void read_results(const ffi::RemainingRets& rets, size_t count, int64_t outputs,
-                  const Signature& reducer, Problem& problem) {
-  require(count >= 1 && count <= size_t(reducer.outputs), "the number of results is wrong");
-  for (size_t i = 0; i < count; ++i) {
-    const Buffer buffer = result(rets, i);
-    require(buffer.size == outputs, "a result has the wrong size");
-    require(is_float(buffer.dtype) == is_float(reducer.output) &&
-                size_of(buffer.dtype) <= size_of(reducer.output),
-            "a result has a dtype that this reduction cannot give");
-    problem.results[i] = {buffer.data, buffer.dtype};
-  }
-  problem.result_count = count;
-  problem.options.format = format_of(problem.results[0].dtype);
-  problem.options.wants_parts = count > 1;
-}
-
 const Signature& decode(const Call& call, Stage stage, const Registry& registry, Problem& problem) {
   require((call.flags & ~(kHasMask | kHasInitial | kSkipNan | kUseFallback)) == 0,
           "flags has unknown bits");
@@ -243,6 +247,33 @@ const Signature& decode(const Call& call, Stage stage, const Registry& registry,
   }
   require(next == call.args.size(), "there are too many arguments");
   return *reducer;
+}
+
+const Signature& decode_segments(std::string_view op, const ffi::RemainingArgs& args, const ffi::RemainingRets& rets, size_t ret_count, const Registry& registry, SegmentProblem& problem) {
+  Problem& columns = problem.columns;
+  const Signature& reducer = find_reducer(registry, op, columns);
+  const Buffer data = argument(args, 0), ids = argument(args, 1), first = result(rets, 0);
+  const bool pair = columns.options.complex == Complex::kAsPair;
+  require((pair || reducer.operands == 1) && !(data.complex && columns.options.complex == Complex::kBothParts) && !op.starts_with("arg") && !op.starts_with("unsigned_arg"),
+          "this reduction has no segment form");
+  require(data.shape.size() == 2 && first.shape.size() == 2 && first.shape[1] == data.shape[1],
+          "the data and the results must be matrices of one width");
+  require(!is_float(ids.dtype) && ids.size == data.shape[0], "there must be an integer id for each row");
+  require(std::max(ids.size, first.shape[0]) <= kMaxSegmentRows, "there are too many rows or segments");
+  read_first(data, reducer, columns);
+  problem.ids = {ids.data, ids.dtype, ids.size};
+  problem.rows = ids.size;
+  problem.segments = first.shape[0];
+
+  const int64_t unit = pair ? 2 : 1, width = data.shape[1] * (data.complex && !pair ? 2 : 1);
+  const Offsets stride{{unit, unit, 0}};
+  columns.plan.kept = {1, width, {{width, stride}}};
+  columns.plan.reduced = {1, problem.rows, {{problem.rows, stride * width}}};
+  columns.plan.innermost_reduced = false;
+  require(args.size() <= 3, "there are too many arguments");
+  if (args.size() == 3) read_initial(argument(args, 2), reducer, columns);
+  read_results(rets, ret_count, problem.outputs(), reducer, columns);
+  return reducer;
 }
 
 }  // namespace jaxreduce

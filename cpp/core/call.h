@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "core/registry.h"
+#include "core/segments.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxreduce {
@@ -14,6 +15,7 @@ namespace ffi = xla::ffi;
 inline constexpr char kReduceTarget[] = "jaxreduce_reduce_v1";
 inline constexpr char kPartialTarget[] = "jaxreduce_partial_v1";
 inline constexpr char kCombineTarget[] = "jaxreduce_combine_v1";
+inline constexpr char kSegmentTarget[] = "jaxreduce_segment_v1";
 
 // The bits of the `flags` attribute.
 enum Flag : int32_t { kHasMask = 1, kHasInitial = 2, kSkipNan = 4, kUseFallback = 8 };
@@ -42,6 +44,11 @@ auto bind_call(Binding binding) {
       .RemainingRets();
 }
 
+template <class Binding>
+auto bind_segments(Binding binding) {
+  return std::move(binding).template Attr<std::string_view>("op").RemainingArgs().RemainingRets();
+}
+
 inline void require(bool condition, const char* expectation) {
   if (!condition) [[unlikely]] throw std::invalid_argument(expectation);
 }
@@ -60,14 +67,9 @@ struct Buffer {
 Buffer argument(const ffi::RemainingArgs& args, size_t index);
 Buffer result(const ffi::RemainingRets& rets, size_t index);
 
-// The pieces of `decode`. Each throws std::invalid_argument.
-const Signature& find_reducer(const Registry& registry, std::string_view op, Problem& problem);
-Operand read_terms(const Buffer& buffer, const Signature& reducer, const Options& options);
-void read_results(const ffi::RemainingRets& rets, size_t count, int64_t outputs,
-                  const Signature& reducer, Problem& problem);
-
-// Fills `problem` and returns its reducer.
+// Both fill `problem` and return its reducer, or throw std::invalid_argument.
 const Signature& decode(const Call& call, Stage stage, const Registry& registry, Problem& problem);
+const Signature& decode_segments(std::string_view op, const ffi::RemainingArgs& args, const ffi::RemainingRets& rets, size_t ret_count, const Registry& registry, SegmentProblem& problem);
 
 // Runs a handler's body, and turns what it throws into an error for XLA.
 template <class Body>

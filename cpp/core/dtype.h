@@ -48,6 +48,12 @@ JR_INLINE constexpr int size_of(DType dtype) {
   return 0x8422'8421'8421'1 >> 4 * int(dtype) & 0xf;  // a digit for each dtype, the first rightmost
 }
 
+// Calls `visit` with the Tag of an unsigned integer of this size.
+template <class Visit>
+JR_INLINE constexpr auto visit_size(int bytes, Visit&& visit) {
+  return bytes == 1 ? visit(Tag<uint8_t>{}) : bytes == 2 ? visit(Tag<uint16_t>{}) : bytes == 4 ? visit(Tag<uint32_t>{}) : visit(Tag<uint64_t>{});
+}
+
 JR_INLINE constexpr bool is_float(DType dtype) { return dtype >= DType::kF16; }
 
 template <class T>

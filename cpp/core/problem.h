@@ -20,6 +20,7 @@ enum class Complex : uint8_t {
 struct Options {
   Complex complex = Complex::kRejected;
   bool divide = false;       // by the number of terms, less `ddof`
+  bool empty_is_zero = false;  // and not NaN, when dividing
   bool root = false;         // of the power that the reducer sums
   bool lowest = false;       // select the least, or test for all
   bool is_unsigned = false;  // the integer terms are unsigned
@@ -72,6 +73,7 @@ struct Problem {
   Options options;
   Operand operands[kRoles];  // null where absent
   bool skip_nan = false;
+  const uint32_t* row_order = nullptr;  // if given, the rows that the one reduced axis runs over
 
   Operand initial;  // one more term for each output, repeated to cover them all
 

@@ -1,13 +1,12 @@
 #include "cpu/driver.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <cstring>
 #include <memory>
 #include <vector>
 
 #include "cpu/float_environment.h"
+#include "cpu/memory.h"
 #include "cpu/traverse.h"
 
 namespace jaxreduce::cpu {
@@ -18,17 +17,6 @@ void Counters::note_heap(int64_t bytes) {
   int64_t seen = largest_heap.load();
   while (seen < bytes && !largest_heap.compare_exchange_weak(seen, bytes)) {
   }
-}
-
-// A large buffer is usually fresh from the system, and faulting it in by small pages takes longer
-// than computing what goes into it.
-void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr int64_t kPage = 2 << 20;
-  const int64_t address = reinterpret_cast<intptr_t>(data), begin = (address + kPage - 1) & -kPage;
-  const int64_t size = (address + bytes - begin) & -kPage;
-  if (size > kPage) madvise(reinterpret_cast<void*>(begin), size, MADV_HUGEPAGE);
-#endif
 }
 
 namespace {
@@ -188,7 +176,7 @@ void combine_states(const Problem& problem, const Kernel& kernel, const Staging&
       Undecided undecided;
       const bool any = tile.finish({first, first + count}, undecided);
       for (int i = 0; i < count; ++i) {
-        exchange.undecided[first + i] = any && (undecided.groups[i / lanes] >> i % lanes & 1);
+        exchange.undecided[first + i] = any && undecided.has(i, lanes);
       }
     }
   });
@@ -196,15 +184,23 @@ void combine_states(const Problem& problem, const Kernel& kernel, const Staging&
 
 }  // namespace
 
+void prefer_huge_results(const Problem& problem, int64_t outputs) {
+  for (int k = 0; k < problem.result_count; ++k) {
+    prefer_huge_pages(problem.results[k].data, outputs * size_of(problem.results[k].dtype));
+  }
+}
+
+void run_outputs(const Problem& problem, const Kernel& kernel, const Staging& staging, Threads& threads) {
+  const Range outputs{0, problem.plan.kept.count};
+  if (outputs.size() > 0) Driver(problem, kernel, staging).run(outputs, threads);
+}
+
 void run(const Problem& problem, const Kernel& kernel, const Staging& staging, Threads& threads) {
   counters.calls.fetch_add(1, std::memory_order_relaxed);
   const FloatEnvironment environment(FloatEnvironment::kNearest);
   if (problem.stage == Stage::kWhole) {
-    const Range outputs{0, problem.plan.kept.count};
-    for (int k = 0; k < problem.result_count; ++k) {
-      prefer_huge_pages(problem.results[k].data, outputs.size() * size_of(problem.results[k].dtype));
-    }
-    if (outputs.size() > 0) Driver(problem, kernel, staging).run(outputs, threads);
+    prefer_huge_results(problem, problem.plan.kept.count);
+    run_outputs(problem, kernel, staging, threads);
   } else if (problem.exchange.count > 0) {
     (problem.stage == Stage::kPartial ? emit_states : combine_states)(problem, kernel, staging, threads);
   }

@@ -19,8 +19,10 @@ struct Counters {
 };
 extern Counters counters;
 
-void prefer_huge_pages(void* data, int64_t bytes);
-
 void run(const Problem& problem, const Kernel& kernel, const Staging& staging, Threads& threads);
+
+// The two steps of `run` for a whole problem.
+void prefer_huge_results(const Problem& problem, int64_t outputs);
+void run_outputs(const Problem& problem, const Kernel& kernel, const Staging& staging, Threads& threads);
 
 }  // namespace jaxreduce::cpu

@@ -72,6 +72,7 @@ struct Staging {
   // Each run becomes a lane, and the last fills up its vector. Reads up to 15 bytes past each run.
   void (*transpose)(const Runs& from, int element_bytes, char* to, ptrdiff_t to_pitch);
   void (*store)(const char* from, DType from_type, char* to, DType to_type, int count);
+  void (*keys)(const char* ids, DType type, int count, int64_t segments, uint32_t* keys);
 
   // Division is too slow for how often these are needed.
   JR_INLINE int64_t padded(int64_t count) const { return (count + lanes - 1) & -int64_t{lanes}; }

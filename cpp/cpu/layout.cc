@@ -57,7 +57,7 @@ Layout choose_layout(const Problem& problem, const Kernel& kernel, int lanes) {
   const bool transposed = plan.innermost_reduced && layout.inner == 1;
   const int64_t width = columns * layout.inner;
   const int64_t stream_size = plan.reduced.axis[layout.stream].size;
-  if (!transposed && width < 16 * lanes) {
+  if (!transposed && !problem.row_order && width < 16 * lanes) {
     const int wrap = lanes / std::gcd<int64_t>(width, lanes);
     // Regrouping pads the outputs of each of an interleaved tile's slots to whole vectors.
     const int64_t needed = wrap * (layout.inner > 1 ? layout.inner * round_up(columns, lanes) : width);

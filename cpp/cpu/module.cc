@@ -6,6 +6,7 @@
 #include "core/call.h"
 #include "cpu/dispatch.h"
 #include "cpu/driver.h"
+#include "cpu/segments.h"
 
 namespace jaxreduce::cpu {
 namespace {
@@ -15,7 +16,7 @@ namespace nb = nanobind;
 class XlaThreads final : public Threads {
  public:
   explicit XlaThreads(ffi::ThreadPool& pool) : pool_(pool) {}
-  int64_t size() const override { return pool_.num_threads(); }
+  int64_t size() const override { return std::max<int64_t>(pool_.num_threads(), 1); }
 
  private:
   void schedule(std::function<void()> helper) override { pool_.Schedule(std::move(helper)); }
@@ -42,6 +43,18 @@ XLA_FFI_Error* reduce_handler(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
+ffi::Error segment(ffi::ThreadPool pool, std::string_view op, ffi::RemainingArgs args, ffi::RemainingRets rets) {
+  return report_errors(op, [&] {
+    const InstructionSet& set = instruction_set();
+    SegmentProblem problem;
+    const Signature& reducer = decode_segments(op, args, rets, rets.size(), set.registry, problem);
+    XlaThreads threads(pool);
+    run_segments(problem, static_cast<const Kernel&>(reducer), *set.staging, threads);
+  });
+}
+
+XLA_FFI_DEFINE_HANDLER(segment_handler, segment, bind_segments(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()));
+
 nb::capsule capsule(XLA_FFI_Handler* handler) { return nb::capsule(reinterpret_cast<void*>(handler)); }
 
 }  // namespace
@@ -53,6 +66,7 @@ NB_MODULE(_cpu, module) {
     handlers[kReduceTarget] = capsule(reduce_handler<Stage::kWhole>);
     handlers[kPartialTarget] = capsule(reduce_handler<Stage::kPartial>);
     handlers[kCombineTarget] = capsule(reduce_handler<Stage::kCombine>);
+    handlers[kSegmentTarget] = capsule(segment_handler);
     return handlers;
   });
   module.def("state_bytes", [] {

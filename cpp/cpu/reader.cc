@@ -33,7 +33,8 @@ void gather_runs(const char* data, const Patch& patch, int role, int runs, int l
   const int64_t* table = patch.tables[role];
   const int64_t stride = patch.stride[role];
   for (int run = 0; run < runs; ++run, to += length) {
-    const T* from = reinterpret_cast<const T*>(data) + run * patch.run_stride[role];
+    const int64_t row = patch.run_order.empty() ? run : patch.run_order[run];
+    const T* from = reinterpret_cast<const T*>(data) + row * patch.run_stride[role];
     if (table) {
 #pragma GCC unroll 4
       for (int i = 0; i < length; ++i) to[i] = from[table[i]];
@@ -77,7 +78,7 @@ void Reader::read(const Operand (&operands)[kRoles], const Patch& patch, const K
 // Lanes past the end of a run are masked or thrown away, so they only have to be readable.
 bool Reader::lies_in_vectors(const Operand& operand, const Patch& patch, int role) const {
   const int64_t last_run = patch.origin[role] + (patch.runs - 1) * patch.run_stride[role];
-  return !patch.tables[role] && patch.stride[role] == 1 &&
+  return !patch.tables[role] && patch.run_order.empty() && patch.stride[role] == 1 &&
          last_run + staging_.padded(patch.length) <= operand.size;
 }
 
@@ -90,6 +91,9 @@ Stream Reader::read_one(const Source& source, const Patch& patch) {
   const int runs = run_stride == 0 ? 1 : patch.runs;
   const bool needs_zeros = patch.ragged && role == kMask;
   if (patch.tables[role]) return gather(source, patch, runs, patch.length);
+  if (!patch.run_order.empty()) {
+    return stride == 1 ? collect(source, patch) : gather(source, patch, runs, patch.length);
+  }
 
   if (stride == 1 || patch.length == 1) {
     const char* data = operand.data + origin * bytes;
@@ -143,14 +147,26 @@ Stream Reader::transpose(const Source& source, const Patch& patch) {
   return {tile, tile_pitch, lanes * bytes, dense && from_bytes == bytes ? to_next : 0};
 }
 
+Stream Reader::collect(const Source& source, const Patch& patch) {
+  const int bytes = size_of(source.operand.dtype), length = patch.length * bytes;
+  const auto run_at = [&](size_t r) {
+    return source.operand.data + (patch.origin[source.role] + patch.run_order[r] * patch.run_stride[source.role]) * bytes;
+  };
+  const size_t ahead = std::clamp<int>(kPrefetchBytes / length, 1, 16);
+  char* const tile = tiles_[source.role];
+  const ptrdiff_t pitch = staging_.padded(patch.length) * size_of(source.type);
+  for (int r = 0; r < patch.runs; ++r) {
+    const char* const next = run_at(std::min(r + ahead, patch.run_order.size() - 1));
+    __builtin_prefetch(next + length - 1, 0, 2);
+    staging_.convert({run_at(r), 0, 1, patch.length, next - run_at(r)}, source.operand.dtype, tile + r * pitch, source.type, source.truth);
+  }
+  return {tile, pitch, staging_.lanes * size_of(source.type)};
+}
+
 Stream Reader::gather(const Source& source, const Patch& patch, int runs, int length) {
   const int bytes = size_of(source.operand.dtype);
-  const auto gather_as = bytes == 1   ? gather_runs<uint8_t>
-                         : bytes == 2 ? gather_runs<uint16_t>
-                         : bytes == 4 ? gather_runs<uint32_t>
-                                      : gather_runs<uint64_t>;
-  gather_as(source.operand.data + patch.origin[source.role] * bytes, patch, source.role, runs,
-            length, spare_);
+  const char* const data = source.operand.data + patch.origin[source.role] * bytes;
+  visit_size(bytes, [&]<class Bits>(Tag<Bits>) { gather_runs<Bits>(data, patch, source.role, runs, length, spare_); });
   return convert(source, {spare_, length * bytes, runs, length});
 }
 

@@ -2,6 +2,8 @@
 // What is already so is read in place; the rest passes through a tile in the first-level cache.
 #pragma once
 
+#include <span>
+
 #include "cpu/layout.h"
 
 namespace jaxreduce::cpu {
@@ -17,6 +19,8 @@ struct Patch {
   bool along = false;   // a run is one group's steps, not one step's groups
   bool ragged = false;  // the lanes past `length` belong to live outputs, and must be masked
   const int64_t* tables[kRoles] = {};
+  // If given, run r is at run_order[r] * run_stride. The entries past the runs are prefetched.
+  std::span<const uint32_t> run_order = {};
 };
 
 class Reader {
@@ -38,6 +42,7 @@ class Reader {
   bool lies_in_vectors(const Operand& operand, const Patch& patch, int role) const;
   Stream read_one(const Source& source, const Patch& patch);
   Stream transpose(const Source& source, const Patch& patch);
+  Stream collect(const Source& source, const Patch& patch);
   Stream gather(const Source& source, const Patch& patch, int runs, int length);
   Stream convert(const Source& source, const Runs& runs);
 

@@ -1,4 +1,5 @@
 // Conversion and transposition of cache-sized tiles. Compiled for each instruction set.
+#include "core/segments.h"
 #include "cpu/kernel.h"
 #include "math/half.h"
 
@@ -196,8 +197,24 @@ void store(const char* from, DType from_type, char* to, DType to_type, int count
   });
 }
 
+void keys(const char* ids, DType type, int count, int64_t segments, uint32_t* to) {
+  visit_dtype(type, [=]<class Id>(Tag<Id>) {
+    if constexpr (!kIsFloat<Id>) {
+      const Id* const from = reinterpret_cast<const Id*>(ids);
+      int i = 0;
+      for (; i + 16 <= count; i += 16) {  // a fixed count, which the compiler vectorises
+        __builtin_prefetch(from + i + 1024, 0, 2);
+        uint32_t found[16];
+        for (int j = 0; j < 16; ++j) found[j] = segment_key((from + i)[j], segments);
+        memcpy(to + i, found, sizeof found);
+      }
+      for (; i < count; ++i) to[i] = segment_key(from[i], segments);
+    }
+  });
+}
+
 }  // namespace
 
-extern const cpu::Staging kStaging = {kLanes, convert, transpose, store};
+extern const cpu::Staging kStaging = {kLanes, convert, transpose, store, keys};
 
 }  // namespace jaxreduce::inline JR_TARGET

@@ -19,6 +19,8 @@ struct Workspace {
 // A bit for each output of a tile.
 struct Undecided {
   uint16_t groups[kMaxTileLanes / 4];
+
+  bool has(int output, int lanes) const { return groups[output / lanes] >> output % lanes & 1; }
 };
 
 class Tile {

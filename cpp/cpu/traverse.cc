@@ -141,6 +141,10 @@ class Traversal {
       for (int lane = 0; lane < lanes; lane += most) {
         Patch patch{start + stream_.stride * (step * wrap), stream_.stride * wrap, lane_stride_,
                     steps, std::min(most, lanes - lane), false, ragged};
+        if (problem_.row_order) {
+          patch.origin = origin_;
+          patch.run_order = {problem_.row_order + row + step, size_t(length - step)};
+        }
         for (int role = 0; role < kRoles; ++role) {
           if (tables_[role]) {
             patch.tables[role] = tables_[role] + lane;

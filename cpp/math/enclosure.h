@@ -10,6 +10,8 @@ template <class T>
 struct Rounded {
   Lanes<T> value;
   MaskOf<T> certain;
+
+  JR_INLINE Rounded(Lanes<T> value, MaskOf<T> certain) : value(value), certain(certain) {}
 };
 
 // Rounds to a format narrower than double, leaving overflow to the conversion that follows.
@@ -51,7 +53,7 @@ struct Interval {
     const bool single = format.precision == 24;
     const F32 bottom = cast<float>(single ? low : round_to(format, low));
     const F32 top = cast<float>(single ? high : round_to(format, high));
-    return {top, (bits_of(bottom) == bits_of(top)) | (is_nan(bottom) & is_nan(top))};
+    return Rounded<float>(top, (bits_of(bottom) == bits_of(top)) | (is_nan(bottom) & is_nan(top)));
   }
 };
 
@@ -88,12 +90,13 @@ struct Ball {
   JR_INLINE Rounded<double> round(FloatFormat format) const {
     if (format.precision == 53) {
       const F64 top = head + (tail + radius);
-      return {top, (top == head + (tail - radius)) & is_finite(top)};
+      return Rounded<double>(top, (top == head + (tail - radius)) & is_finite(top));
     }
     const Wide center = two_sum(head, tail);
     const F64 slack = padded(radius, center.head, (radius != 0.0) | (center.tail != 0.0));
     const F64 top = round_to(format, center.head + slack);
-    return {top, (bits_of(top) == bits_of(round_to(format, center.head - slack))) & is_finite(top)};
+    const F64 bottom = round_to(format, center.head - slack);
+    return Rounded<double>(top, (bits_of(top) == bits_of(bottom)) & is_finite(top));
   }
 
  private:

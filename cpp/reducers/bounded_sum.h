@@ -96,7 +96,7 @@ struct ExactSum : Reducer<typename Term::Input, double, ExactOutput<Term>> {
   JR_INLINE static Finished<ExactOutput<Term>, 1> finish(const State& state, const Options& options,
                                                          int) {
     auto enclosure = state.sum.enclosure();
-    if (options.divide) enclosure = enclosure.divided_by(state.count);
+    if (options.divide) enclosure = enclosure.divided_by(greater_of(state.count, F64(options.empty_is_zero)));
     if (options.root) enclosure = enclosure.root();
     const auto result = enclosure.round(options.format);
     return {{result.value}, result.certain};

@@ -54,7 +54,7 @@ struct FixedSum : Reducer<typename Term::Input, double, ExactOutput<Term>> {
     }
     result = select(state.special == 0.0, with_sign_of(result, reinterpret<double>(sign)),
                     state.special);
-    if (options.divide) result = select(state.count > 0.0, result, kNan);
+    if (options.divide && !options.empty_is_zero) result = select(state.count > 0.0, result, kNan);
     return {{cast<Output>(result)}};
   }
 

@@ -60,11 +60,16 @@ template <class Registrar>
 void register_sum(Registrar r) {
   using Sum32 = ExactSum<Value<float>>;
   using Sum64 = ExactSum<Value<double>>;
+  using Signed = ExactSum<LongInteger<int32_t>>;
+  using Unsigned = ExactSum<LongInteger<uint32_t>>;
   constexpr Options kSum{.complex = Complex::kEachPart};
   constexpr Options kMean{.complex = Complex::kEachPart, .divide = true};
+  constexpr Options kMeanOrZero{.complex = Complex::kEachPart, .divide = true, .empty_is_zero = true};
   r.template add<Sum32, Sum64, IntegerSum<int32_t>, IntegerSum<int64_t>>("sum", kSum);
-  r.template add<Sum32, Sum64, ExactSum<LongInteger<int32_t>>>("mean", kMean);
-  r.template add<ExactSum<LongInteger<uint32_t>>>("unsigned_mean", kMean);
+  r.template add<Sum32, Sum64, Signed>("mean", kMean);
+  r.template add<Unsigned>("unsigned_mean", kMean);
+  r.template add<Sum32, Sum64, Signed>("mean_or_zero", kMeanOrZero);
+  r.template add<Unsigned>("unsigned_mean_or_zero", kMeanOrZero);
   r.template add<CascadeSum<float>, CascadeSum<double>>("cascade_sum", kSum);
   r.template add<CascadeSum<float>, CascadeSum<double>>("cascade_mean", kMean);
   r.template add<IntegerSum<int32_t>, IntegerSum<int64_t>>("count_nonzero", {.truth = true});

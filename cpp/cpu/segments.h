@@ -1,0 +1,13 @@
+// Runs any reducer over the ragged rows of segments.
+#pragma once
+
+#include "core/segments.h"
+#include "cpu/kernel.h"
+#include "cpu/threads.h"
+
+namespace jaxreduce::cpu {
+
+void run_segments(const SegmentProblem& problem, const Kernel& kernel, const Staging& staging,
+                  Threads& threads);
+
+}  // namespace jaxreduce::cpu
