@@ -3,6 +3,7 @@ project(jaxreduce LANGUAGES CXX)
 
 set(JAXREDUCE_CUDA AUTO CACHE STRING "Whether to build the CUDA kernels: AUTO, ON or OFF")
 option(JAXREDUCE_EMULATOR "Also build the CUDA kernels for the host, to test them there" OFF)
+option(JAXREDUCE_BASELINE_ONLY "Leave out the AVX2 and AVX-512 kernels" OFF)
 option(JAXREDUCE_WERROR "Treat warnings as errors" OFF)
 set(JAXREDUCE_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
 

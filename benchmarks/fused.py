@@ -1,4 +1,4 @@
-"""Reductions of two operands, layers, and whole training steps, where XLA can fuse and we cannot."""
+"""Two operands, layers and whole training steps: where XLA can fuse and we cannot."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -37,7 +37,10 @@ def duel(function: Callable[..., Any], *arrays: Any) -> Contest:
 def on_layouts(name: str, size: int, prepare: Callable[..., Contest]) -> Iterator[Cell]:
     for layout in LAYOUTS:
         if (name, layout) != ("vecdot", "nchw"):
-            yield f"{name} {layout}", functools.partial(prepare, name, *place(layout, size, np.float32))
+            yield (
+                f"{name} {layout}",
+                functools.partial(prepare, name, *place(layout, size, np.float32)),
+            )
 
 
 def fused(size: int, peers: bool) -> Iterator[Cell]:
@@ -60,7 +63,9 @@ def masked(size: int, peers: bool) -> Iterator[Cell]:
             "ours": jitted(lambda x, m: getattr(jr, name)(x, axis, where=m), x, where),
             "unmasked": jitted(lambda x: getattr(jr, name)(x, axis), x),
         }
-        return Contest(x.nbytes, contenders, getattr(jnp, name)(x, axis, np.float64, where=where), 1e-6)
+        return Contest(
+            x.nbytes, contenders, getattr(jnp, name)(x, axis, np.float64, where=where), 1e-6
+        )
 
     for name in ("sum", "mean"):
         yield from list(on_layouts(name, size, prepare))[1:]  # a 1-D mask is not broadcast
@@ -94,7 +99,9 @@ def trees(size: int, peers: bool) -> Iterator[Cell]:
         return contest
 
     def compile_it() -> Contest:
-        leaves = [jax.ShapeDtypeStruct((int(n),), np.float32) for n in np.geomspace(64, size // 64, 200)]
+        leaves = [
+            jax.ShapeDtypeStruct((int(n),), np.float32) for n in np.geomspace(64, size // 64, 200)
+        ]
 
         def build(module: Any) -> None:
             jax.clear_caches()
@@ -110,7 +117,9 @@ def cross_entropy(module: Any, logits: jax.Array) -> jax.Array:
     return module.mean(module.logsumexp(logits, -1) - logits[:, 7])
 
 
-def normalization(axis: Any, module: Any, x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+def normalization(
+    axis: Any, module: Any, x: jax.Array, scale: jax.Array, bias: jax.Array
+) -> jax.Array:
     mean, variance = module.mean_var(x, axis, keepdims=True)
     spread = functools.partial(module.broadcast_to, shape=x.shape)
     y = (x - spread(mean)) * spread(jax.lax.rsqrt(variance + 1e-5)) * spread(scale) + spread(bias)

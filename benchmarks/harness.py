@@ -30,6 +30,7 @@ class Contest:
     contenders: dict[str, Callable[[], Any]]
     expected: Any
     tolerance: float
+    note: str = ""
 
 
 # A label, and what sets the contest up when its turn comes.
@@ -52,7 +53,11 @@ def native(function: str, *arrays: jax.Array) -> Callable[[], Any]:
     call = getattr(_reference_library(), function)
     cores = len(os.sched_getaffinity(0))
     calls = [
-        (ctypes.c_void_p(x.unsafe_buffer_pointer()), ctypes.c_int64(x.nbytes), cores if x.nbytes > 1 << 20 else 1)
+        (
+            ctypes.c_void_p(x.unsafe_buffer_pointer()),
+            ctypes.c_int64(x.nbytes),
+            cores if x.nbytes > 1 << 20 else 1,
+        )
         for x in arrays
     ]
     return lambda: [call(*arguments) for arguments in calls]
@@ -103,6 +108,7 @@ def report(title: str, cells: Sequence[Cell], rounds: int) -> None:
     for label, prepare in tqdm(cells, title, leave=False):
         contest = prepare()
         (_, ours), *others = best_times(label, contest, rounds).items()
+        label = f"{label}: {contest.note}" if contest.note else label
         rows.append((label, contest.size / ours / 1e9, ours, {n: t / ours for n, t in others}))
     rivals = list(dict.fromkeys(name for row in rows for name in row[3]))
     table = [[title, "GB/s", "ms", *(f"× {name}" for name in rivals)], ["---"] * (3 + len(rivals))]

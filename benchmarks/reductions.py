@@ -27,7 +27,10 @@ LAYOUTS: dict[str, Callable[[int], tuple[tuple[int, ...], Any]]] = {
 LONG = ("full", "rows4096", "cols4096")
 CORE = ("sum", "nansum", "max", "prod", "l2_norm", "logsumexp")
 
-IN_JAX = {"l2_norm": lambda x, axis: jnp.linalg.vector_norm(x, axis=axis), "logsumexp": jax.nn.logsumexp}
+IN_JAX = {
+    "l2_norm": lambda x, axis: jnp.linalg.vector_norm(x, axis=axis),
+    "logsumexp": jax.nn.logsumexp,
+}
 IN_NUMPY = {
     "l2_norm": lambda x, axis: np.sqrt(np.square(x).sum(axis)),
     "logsumexp": lambda x, axis: np.log(np.exp(x).sum(axis)),
@@ -91,7 +94,9 @@ def contest(name: str, x: jax.Array, axis: Any, peers: bool) -> Contest:
     return Contest(x.nbytes, contenders, expected.astype(result.dtype), tolerance(result.dtype))
 
 
-def grid(names: Sequence[str], layouts: Sequence[str], dtype: Any, size: int, peers: bool) -> Iterator[Cell]:
+def grid(
+    names: Sequence[str], layouts: Sequence[str], dtype: Any, size: int, peers: bool
+) -> Iterator[Cell]:
     def prepare(name: str, layout: str) -> Contest:
         shape, axis = place(layout, size, dtype)
         spread = 1e-4 if name == "prod" else 0.1
@@ -100,7 +105,10 @@ def grid(names: Sequence[str], layouts: Sequence[str], dtype: Any, size: int, pe
     for name in names:
         for layout in layouts:
             if (name, layout) != ("argmax", "nchw"):
-                yield f"{jnp.dtype(dtype)} {name} {layout}", functools.partial(prepare, name, layout)
+                yield (
+                    f"{jnp.dtype(dtype)} {name} {layout}",
+                    functools.partial(prepare, name, layout),
+                )
 
 
 def core(size: int, peers: bool) -> Iterator[Cell]:
@@ -124,7 +132,9 @@ def worst_case(shape: Sequence[int], axis: int, dtype: Any) -> jax.Array:
     """Exponents that are uniform over the format, in terms that cancel."""
     info, rng = jnp.finfo(dtype), np.random.default_rng(0)
     half = tuple(n // 2 if d == axis else n for d, n in enumerate(shape))
-    x = np.ldexp(rng.random(half, dtype) + 1, rng.integers(info.minexp, info.maxexp - 1, half, np.int16))
+    x = np.ldexp(
+        rng.random(half, dtype) + 1, rng.integers(info.minexp, info.maxexp - 1, half, np.int16)
+    )
     return jnp.asarray(np.concatenate([x, -x], axis))
 
 
@@ -137,9 +147,16 @@ def exactness(size: int, peers: bool) -> Iterator[Cell]:
             "read": native("plain_read", x),
         }
         total = jnp.sum(x, axis, np.float64)
-        return Contest(x.nbytes, contenders, jnp.zeros_like(total) if cancels else total, max(tolerance(x.dtype), 1e-4))
+        return Contest(
+            x.nbytes,
+            contenders,
+            jnp.zeros_like(total) if cancels else total,
+            max(tolerance(x.dtype), 1e-4),
+        )
 
-    def cell(label: str, make: Callable[..., jax.Array], arguments: Any, axis: int, cancels: bool = False) -> Cell:
+    def cell(
+        label: str, make: Callable[..., jax.Array], arguments: Any, axis: int, cancels: bool = False
+    ) -> Cell:
         return label, functools.partial(prepare, functools.partial(make, *arguments), axis, cancels)
 
     for dtype in ("float32", "bfloat16", "float64"):
@@ -163,9 +180,13 @@ def small(size: int, peers: bool) -> Iterator[Cell]:
 
         def loop(add_up: Callable[..., jax.Array]) -> Callable[[], Any]:
             start = jnp.zeros(shape[:-1], np.float32)
-            return jitted(lambda x: lax.scan(lambda c, row: (c + add_up(row, -1), None), start, x)[0], x)
+            return jitted(
+                lambda x: lax.scan(lambda c, row: (c + add_up(row, -1), None), start, x)[0], x
+            )
 
-        return Contest(x.nbytes, {"ours": loop(jr.sum), "jax": loop(jnp.sum)}, x.sum((0, -1), np.float64), 1e-5)
+        return Contest(
+            x.nbytes, {"ours": loop(jr.sum), "jax": loop(jnp.sum)}, x.sum((0, -1), np.float64), 1e-5
+        )
 
     for shape in ((1000,), (65_536,), (64, 1024), (64, 4096), (64, 50_257)):
         yield f"sum of {shape}", functools.partial(once, shape)

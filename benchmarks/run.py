@@ -6,6 +6,8 @@ import re
 import fused
 import jax
 import reductions
+import segments
+import sharded
 from harness import ON_GPU, report
 
 SUITES = {
@@ -23,14 +25,22 @@ SUITES = {
         fused.softmaxes,
         fused.trees,
         fused.steps,
+        segments.sorted_segments,
+        segments.unsorted_segments,
+        segments.segment_softmaxes,
+        sharded.sharded,
     )
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", default=["core"], help=f"all, or any of {', '.join(SUITES)}")
-    parser.add_argument("--mib", type=float, default=1024 if ON_GPU else 256, help="size of the input")
+    parser.add_argument(
+        "suites", nargs="*", default=["core"], help=f"all, or any of {', '.join(SUITES)}"
+    )
+    parser.add_argument(
+        "--mib", type=float, default=1024 if ON_GPU else 256, help="size of the input"
+    )
     parser.add_argument("--rounds", type=int, default=5, help="timings of each contender")
     parser.add_argument("--only", default="", help="a regular expression that selects cells")
     parser.add_argument("--no-peers", action="store_true", help="leave out PyTorch and NumPy")

@@ -2,7 +2,7 @@ add_library(core STATIC core/call.cc core/plan.cc core/registry.cc)
 target_include_directories(core SYSTEM PUBLIC "${JAXLIB_DIR}/include")
 target_link_libraries(core PUBLIC settings)
 
-add_library(cpu STATIC cpu/dispatch.cc cpu/driver.cc cpu/grouping.cc cpu/layout.cc cpu/reader.cc
+add_library(cpu STATIC cpu/dispatch.cc cpu/driver.cc cpu/grouping.cc cpu/layout.cc cpu/ragged.cc cpu/reader.cc
             cpu/segment_table.cc cpu/segments.cc cpu/threads.cc cpu/tile.cc cpu/traverse.cc)
 target_link_libraries(cpu PUBLIC core)
 
@@ -26,7 +26,8 @@ function(add_instruction_set name vector_bytes)
 endfunction()
 
 add_instruction_set(baseline 16)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT JAXREDUCE_BASELINE_ONLY)
+  target_compile_definitions(cpu PRIVATE JR_HAS_AVX)
   # GCC clears small structs with `rep stos`, which takes longer than a small reduction.
   target_compile_options(settings INTERFACE "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-mstringop-strategy=libcall>")
   set(avx2 -mavx2 -mfma -mf16c -mbmi2)
@@ -34,6 +35,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx512 64 ${avx2} -mavx512f -mavx512vl -mavx512bw -mavx512dq)
 endif()
 
+add_executable(stress EXCLUDE_FROM_ALL ../tests/native/stress.cc)
+target_link_libraries(stress PRIVATE cpu)
+
+# It keeps its symbols, for profilers and for a test of which function has which instructions.
 nanobind_add_module(_cpu STABLE_ABI NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS cpu/module.cc)
 target_compile_definitions(_cpu PRIVATE JR_JAXLIB_VERSION="${JAXLIB_VERSION}")
 target_link_libraries(_cpu PRIVATE cpu)

@@ -11,7 +11,7 @@ install(TARGETS _cuda LIBRARY DESTINATION jaxreduce)
 # Error-free transformations break if multiplications and additions are fused unasked.
 add_library(device_settings INTERFACE)
 target_link_libraries(device_settings INTERFACE settings)
-target_compile_options(device_settings INTERFACE --fmad=false -Xcompiler=-Wall,-Wextra
+target_compile_options(device_settings INTERFACE --fmad=false --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra
                        $<$<BOOL:${JAXREDUCE_WERROR}>:-Werror=all-warnings -Xcompiler=-Werror>)
 
 add_library(cuda_grouping OBJECT grouping.cu)

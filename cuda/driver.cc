@@ -18,7 +18,8 @@ const Registry& registry() {
 }
 
 void check(cudaError_t status) {
-  if (status != cudaSuccess) throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
+  if (status != cudaSuccess)
+    throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
 }
 
 namespace {
@@ -61,31 +62,36 @@ struct Driver {
     pass.undecided = reinterpret_cast<uint8_t*>(scratch.data());
     fold(kernel, pass, rest);
     const Kernel& slow = *static_cast<const Kernel*>(kernel.fallback);
-    fold(slow, {.geometry = geometry(slow, outputs, rest), .outputs = outputs, .only = pass.undecided}, rest);
+    fold(slow,
+         {.geometry = geometry(slow, outputs, rest), .outputs = outputs, .only = pass.undecided},
+         rest);
   }
 };
 
 }  // namespace
 
-void run(const Problem& problem, const Kernel& kernel, std::span<char> scratch, const Tuning& tuning,
-         cudaStream_t stream) {
+void run(const Problem& problem, const Kernel& kernel, std::span<char> scratch,
+         const Tuning& tuning, cudaStream_t stream) {
   const Driver driver{problem, tuning, stream};
   const StateExchange& exchange = problem.exchange;
   const StateBuffer states{exchange.states, exchange.parts, exchange.pitch};
   const int64_t outputs = problem.stage == Stage::kWhole ? problem.plan.kept.count : exchange.count;
   if (outputs == 0) return;
   switch (problem.stage) {
-    case Stage::kWhole:
-      return driver.reduce(kernel, scratch);
+    case Stage::kWhole: return driver.reduce(kernel, scratch);
     case Stage::kPartial:
-      return driver.fold(kernel, {driver.geometry(kernel, outputs, scratch), outputs, {}, states}, scratch);
+      return driver.fold(kernel, {driver.geometry(kernel, outputs, scratch), outputs, {}, states},
+                         scratch);
     case Stage::kCombine:
       return driver.launch(kernel, {.geometry = state_geometry(outputs, exchange.parts, tuning),
-                                    .outputs = outputs, .from = states, .undecided = exchange.undecided});
+                                    .outputs = outputs,
+                                    .from = states,
+                                    .undecided = exchange.undecided});
   }
 }
 
-void run_segments(const SegmentProblem& problem, const Kernel& kernel, std::span<char> scratch, const Tuning& tuning, cudaStream_t stream) {
+void run_segments(const SegmentProblem& problem, const Kernel& kernel, std::span<char> scratch,
+                  const Tuning& tuning, cudaStream_t stream) {
   if (problem.outputs() == 0) return;
   const Driver driver{problem.columns, tuning, stream};
   const int64_t rows = problem.rows, width = problem.width();
@@ -94,13 +100,19 @@ void run_segments(const SegmentProblem& problem, const Kernel& kernel, std::span
   };
   SegmentPass segments{group_rows(problem, scratch, stream)};
   const int64_t most_cuts = scratch.size() / (2 * width * kernel.state_bytes);
-  segments.piece_rows = std::max(tuning.piece_rows, ceil_div(rows, std::max<int64_t>(most_cuts, 1)));
+  segments.piece_rows =
+      std::max(tuning.piece_rows, ceil_div(rows, std::max<int64_t>(most_cuts, 1)));
   if (rows > segments.piece_rows) {
     const int64_t outputs = 2 * ceil_div(rows, segments.piece_rows) * width;
     segments.pieces = {scratch.data(), 1, kernel.state_bytes};
-    driver.launch(kernel, {.geometry = geometry(outputs, segments.piece_rows), .outputs = outputs, .to = segments.pieces, .segments = segments});
+    driver.launch(kernel, {.geometry = geometry(outputs, segments.piece_rows),
+                           .outputs = outputs,
+                           .to = segments.pieces,
+                           .segments = segments});
   }
-  driver.launch(kernel, {.geometry = geometry(problem.outputs(), rows / problem.segments), .outputs = problem.outputs(), .segments = segments});
+  driver.launch(kernel, {.geometry = geometry(problem.outputs(), rows / problem.segments),
+                         .outputs = problem.outputs(),
+                         .segments = segments});
 }
 
 }  // namespace jaxreduce::cuda

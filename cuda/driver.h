@@ -8,11 +8,12 @@
 namespace jaxreduce::cuda {
 
 // `scratch` may have any size and any contents. Throws std::runtime_error for a CUDA error.
-void run(const Problem& problem, const Kernel& kernel, std::span<char> scratch, const Tuning& tuning,
-         cudaStream_t stream);
+void run(const Problem& problem, const Kernel& kernel, std::span<char> scratch,
+         const Tuning& tuning, cudaStream_t stream);
 
 // `scratch` must hold the grouping: see docs/export.md.
-void run_segments(const SegmentProblem& problem, const Kernel& kernel, std::span<char> scratch, const Tuning& tuning, cudaStream_t stream);
+void run_segments(const SegmentProblem& problem, const Kernel& kernel, std::span<char> scratch,
+                  const Tuning& tuning, cudaStream_t stream);
 
 void check(cudaError_t status);
 

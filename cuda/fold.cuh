@@ -7,7 +7,8 @@ namespace jaxreduce::cuda {
 
 // Which of a thread's slots hold a term, if slot 0 is at `first` in a run of `length`.
 template <int kCount>
-__device__ __forceinline__ uint32_t present_slots(const Geometry& geometry, int64_t first, int64_t length) {
+__device__ __forceinline__ uint32_t present_slots(const Geometry& geometry, int64_t first,
+                                                  int64_t length) {
   if (first >= 0 && first + geometry.slot_distance(kCount - 1) < length) return (1u << kCount) - 1;
   const int start = int(lesser_of(first, int64_t{0}));
   const int left = int(lesser_of(length - first, int64_t{1} << 20));
@@ -30,7 +31,8 @@ struct OutputTerms {
 
 template <class R>
 __device__ __forceinline__ void fold_terms(typename R::State& state, const Problem& problem,
-                                           const Geometry& geometry, const OutputTerms& all, int64_t split) {
+                                           const Geometry& geometry, const OutputTerms& all,
+                                           int64_t split) {
   const Axes& reduced = problem.plan.reduced;
   const Offsets& stride = reduced.last().stride;
   const Operand& operand = problem.operands[kFirst];
@@ -40,7 +42,8 @@ __device__ __forceinline__ void fold_terms(typename R::State& state, const Probl
 
   // Splits take the chunks in turn, so that the blocks at work read neighbouring memory.
   const int64_t first_chunk = (split << geometry.crew_bits) + (member >> geometry.lane_bits);
-  for (int64_t chunk = first_chunk; chunk < all.chunks; chunk += geometry.splits << geometry.crew_bits) {
+  for (int64_t chunk = first_chunk; chunk < all.chunks;
+       chunk += geometry.splits << geometry.crew_bits) {
     const int64_t run = reduced.rank == 1 ? 0 : divide(chunk, geometry.chunks_per_run);
     const Offsets start = all.origin + reduced.locate(run, reduced.rank - 1);
     // Packets are aligned in memory, so the first of a misaligned run starts before the run does.

@@ -58,16 +58,19 @@ Geometry term_geometry(const Problem& problem, int64_t outputs, int terms_per_lo
   }
   g.tiles = ceil_div(outputs, g.tile_outputs());
   const int64_t worthwhile = (g.chunks >> g.crew_bits) / tuning.loads_per_split;
-  g.splits = std::max<int64_t>(std::min({tuning.enough_blocks / g.tiles, worthwhile, max_splits}), 1);
+  g.splits =
+      std::max<int64_t>(std::min({tuning.enough_blocks / g.tiles, worthwhile, max_splits}), 1);
   return g;
 }
 
-Geometry segment_geometry(int64_t outputs, int64_t width, int64_t rows, int terms_per_load, const Tuning& tuning) {
+Geometry segment_geometry(int64_t outputs, int64_t width, int64_t rows, int terms_per_load,
+                          const Tuning& tuning) {
   Geometry g{.thread_bits = tuning.thread_bits, .terms_per_load = terms_per_load};
   const int64_t loads = ceil_div(rows, terms_per_load);
   g.column_bits = bits_for(width, std::min(tuning.column_bits, g.thread_bits));
   g.lane_bits = bits_for(loads, std::max(kWarpBits - g.column_bits, 0));
-  g.crew_bits = bits_for((loads >> g.lane_bits) / tuning.loads_per_thread, g.thread_bits - g.column_bits - g.lane_bits);
+  g.crew_bits = bits_for((loads >> g.lane_bits) / tuning.loads_per_thread,
+                         g.thread_bits - g.column_bits - g.lane_bits);
   g.tiles = ceil_div(outputs, g.tile_outputs());
   return g;
 }

@@ -33,7 +33,9 @@ struct Geometry {
   JR_INLINE int64_t tile_outputs() const { return int64_t{1} << (thread_bits - team_bits()); }
   JR_INLINE int64_t chunk_terms() const { return int64_t{terms_per_load} << lane_bits; }
 
-  JR_INLINE int member(int thread) const { return (thread >> column_bits) & ((1 << team_bits()) - 1); }
+  JR_INLINE int member(int thread) const {
+    return (thread >> column_bits) & ((1 << team_bits()) - 1);
+  }
   JR_INLINE int64_t output(int64_t tile, int thread) const {
     const int outer = thread >> (column_bits + team_bits());
     return tile * tile_outputs() + (outer << column_bits) + (thread & ((1 << column_bits) - 1));
@@ -50,7 +52,8 @@ Geometry term_geometry(const Problem& problem, int64_t outputs, int terms_per_lo
                        int64_t max_splits, const Tuning& tuning);
 
 // For `outputs` outputs of ragged rows, of which each has about `rows`.
-Geometry segment_geometry(int64_t outputs, int64_t width, int64_t rows, int terms_per_load, const Tuning& tuning);
+Geometry segment_geometry(int64_t outputs, int64_t width, int64_t rows, int terms_per_load,
+                          const Tuning& tuning);
 
 // For merging `parts` states for each of `outputs` outputs.
 Geometry state_geometry(int64_t outputs, int64_t parts, const Tuning& tuning);

@@ -17,12 +17,14 @@ __global__ void make_keys(Operand ids, int64_t segments, uint32_t* keys, uint32_
   if (row >= ids.size) return;
   rows[row] = row;
   visit_dtype(ids.dtype, [&]<class Id>(Tag<Id>) {
-    if constexpr (!kIsFloat<Id>) keys[row] = segment_key(reinterpret_cast<const Id*>(ids.data)[row], segments);
+    if constexpr (!kIsFloat<Id>)
+      keys[row] = segment_key(reinterpret_cast<const Id*>(ids.data)[row], segments);
   });
 }
 
 // starts[s] is the number of keys that are at most s.
-__global__ void find_starts(const uint32_t* keys, int64_t rows, int64_t segments, uint32_t* starts) {
+__global__ void find_starts(const uint32_t* keys, int64_t rows, int64_t segments,
+                            uint32_t* starts) {
   const int64_t segment = int64_t{kThreads} * blockIdx.x + threadIdx.x;
   if (segment > segments) return;
   uint32_t low = 0, high = rows;
@@ -66,11 +68,13 @@ Grouping group_rows(const SegmentProblem& problem, std::span<char>& scratch, cud
   cub::DoubleBuffer<uint32_t> order(take(scratch, rows), take(scratch, rows));
 
   const cudaLaunchConfig_t for_rows = one_thread_each(rows, stream);
-  check(cudaLaunchKernelEx(&for_rows, make_keys, problem.ids, segments, keys.Current(), order.Current()));
+  check(cudaLaunchKernelEx(&for_rows, make_keys, problem.ids, segments, keys.Current(),
+                           order.Current()));
   size_t bytes = 0;
   const auto sort = [&](void* temporary) {
     const int bits = std::bit_width(uint64_t(segments + 1));
-    check(cub::DeviceRadixSort::SortPairs(temporary, bytes, keys, order, int(rows), 0, bits, stream));
+    check(
+        cub::DeviceRadixSort::SortPairs(temporary, bytes, keys, order, int(rows), 0, bits, stream));
   };
   sort(nullptr);  // only asks for the size
   require_scratch(bytes, scratch);

@@ -18,7 +18,7 @@ __device__ inline auto widen(Stored x) {
     return __half2float(__ushort_as_half(x.bits));
   } else
 #endif
-  if constexpr (std::is_arithmetic_v<Stored>) {
+      if constexpr (std::is_arithmetic_v<Stored>) {
     return x;
   } else {
     return from_bits(Tag<Stored>{}, x.bits);
@@ -26,11 +26,11 @@ __device__ inline auto widen(Stored x) {
 }
 
 __device__ __forceinline__ uint64_t load_bits(const char* from, int bytes) {
-    return bytes == 1   ? *reinterpret_cast<const uint8_t*>(from)
-           : bytes == 2 ? *reinterpret_cast<const uint16_t*>(from)
-           : bytes == 4 ? *reinterpret_cast<const uint32_t*>(from)
-                        : *reinterpret_cast<const uint64_t*>(from);
-  }
+  return bytes == 1   ? *reinterpret_cast<const uint8_t*>(from)
+         : bytes == 2 ? *reinterpret_cast<const uint16_t*>(from)
+         : bytes == 4 ? *reinterpret_cast<const uint32_t*>(from)
+                      : *reinterpret_cast<const uint64_t*>(from);
+}
 
 // Converts an element of any dtype, given its bits. Rare dtypes share this one copy.
 template <class T>
@@ -61,14 +61,16 @@ struct Slots {
     const Stored* const data = reinterpret_cast<const Stored*>(operand.data);
     constexpr int kPacket = 16 / sizeof(Stored);
     if constexpr (kPacket <= kCount) {
-      const bool in_packets = stride == 1 && (1 << geometry.packet_bits) == kPacket &&
-                              (reinterpret_cast<uintptr_t>(data) + offset * sizeof(Stored)) % 16 == 0;
+      const bool in_packets =
+          stride == 1 && (1 << geometry.packet_bits) == kPacket &&
+          (reinterpret_cast<uintptr_t>(data) + offset * sizeof(Stored)) % 16 == 0;
       if (in_packets && fills_packets<kPacket>()) {
         JR_UNROLL
         for (int slot = 0; slot < kCount; slot += kPacket) {
           uint4 packet = {};
           if (present >> slot & 1) {
-            packet = __ldg(reinterpret_cast<const uint4*>(data + (offset + (slot << geometry.lane_bits))));
+            packet = __ldg(
+                reinterpret_cast<const uint4*>(data + (offset + (slot << geometry.lane_bits))));
           }
           memcpy(&to[slot], &packet, sizeof packet);
         }
@@ -90,7 +92,8 @@ struct Slots {
       for (int slot = 0; slot < kCount; ++slot) to[slot] = conversion(stored[slot]);
     };
     const auto widened = [](auto x) JR_LAMBDA { return T(widen(x)); };
-    const auto converted = [&](auto bits) JR_LAMBDA { return convert<T>(bits, operand.dtype, truth); };
+    const auto converted = [&](auto bits)
+                               JR_LAMBDA { return convert<T>(bits, operand.dtype, truth); };
 
     if (stored_as<T>(operand.dtype) && !truth) return read_as(Tag<T>{}, widened);
     if (operand.dtype == DType::kBool) return read_as(Tag<uint8_t>{}, widened);
@@ -119,7 +122,8 @@ struct Slots {
       uint64_t bits[4];
       JR_UNROLL
       for (int i = 0; i < 4; ++i) {
-        bits[i] = present >> (first + i) & 1 ? load_bits(operand.data + at(first + i) * bytes, bytes) : 0;
+        bits[i] =
+            present >> (first + i) & 1 ? load_bits(operand.data + at(first + i) * bytes, bytes) : 0;
       }
       JR_UNROLL
       for (int i = 0; i < 4; ++i) to[first + i] = conversion(bits[i]);
@@ -144,7 +148,7 @@ class Block : public BlockReading<Block<Terms, kBegin, kEnd>, typename Terms::El
   }
 
   template <class Visit>
-  JR_INLINE void for_each(Visit visit) const {
+  JR_INLINE void visit_each(Visit visit) const {
     JR_UNROLL
     for (int i = 0; i < kEnd - kBegin; ++i) {
       // Short rows stop early. Testing every slot would keep the terms' work from overlapping.
@@ -154,11 +158,13 @@ class Block : public BlockReading<Block<Terms, kBegin, kEnd>, typename Terms::El
   }
 
   template <class Visit>
-  JR_INLINE void peek_each(Visit visit) const { for_each(visit); }
+  JR_INLINE void peek_each(Visit visit) const {
+    visit_each(visit);
+  }
 
   template <class Visit>
   JR_INLINE void peek_pairs(Visit visit) const {
-    for_each([&](int i) JR_LAMBDA { visit(i, i); });
+    visit_each([&](int i) JR_LAMBDA { visit(i, i); });
   }
 
   template <int kRun, class Visit>
@@ -187,8 +193,11 @@ struct Terms {
   Element values[R::kOperands][kCount] = {};
 
   __device__ __forceinline__ void load(const Problem& problem, const Offsets& origin,
-                                       const Offsets& stride, const uint32_t* rows, uint32_t present) {
-    const auto slots = [&](int role) JR_LAMBDA { return Slots{geometry, origin[role], stride[role], rows, present}; };
+                                       const Offsets& stride, const uint32_t* rows,
+                                       uint32_t present) {
+    const auto slots = [&](int role) JR_LAMBDA {
+      return Slots{geometry, origin[role], stride[role], rows, present};
+    };
     JR_UNROLL
     for (int role = 0; role < R::kOperands; ++role) {
       slots(role).read(problem.operands[role], problem.options.truth, values[role]);
@@ -200,11 +209,10 @@ struct Terms {
       JR_UNROLL
       for (int i = 0; i < kCount; ++i) valid &= ~(uint32_t{kept[i] == 0} << i);
     }
-    skip_nans(problem);
+    if (problem.skip_nan) skip_nans();
   }
 
-  __device__ __forceinline__ void skip_nans(const Problem& problem) {
-    if (!kIsFloat<Element> || !problem.skip_nan) return;
+  __device__ __forceinline__ void skip_nans() {
     JR_UNROLL
     for (int i = 0; i < kCount; ++i) valid &= ~(uint32_t{is_nan(values[kFirst][i])} << i);
   }
@@ -214,7 +222,8 @@ struct Terms {
     const int bytes = size_of(operand.dtype);
     JR_UNROLL
     for (int role = 0; role < R::kOperands; ++role) {
-      values[role][0] = convert<Element>(load_bits(operand.data + (offset + role) * bytes, bytes), operand.dtype, truth);
+      values[role][0] = convert<Element>(load_bits(operand.data + (offset + role) * bytes, bytes),
+                                         operand.dtype, truth);
     }
     valid = 1;
   }

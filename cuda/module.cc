@@ -29,11 +29,12 @@ Tuning current_tuning() {
 void set_tuning(int thread_bits, int column_bits, int64_t enough_blocks, int64_t loads_per_thread,
                 int64_t loads_per_split, int64_t piece_rows, int64_t max_blocks) {
   require(thread_bits >= kWarpBits && thread_bits < 31 && 1 << thread_bits <= kMaxThreads &&
-              column_bits >= 0 && loads_per_thread > 0 && loads_per_split > 0 && piece_rows > 0 && max_blocks > 0 &&
-              max_blocks <= INT32_MAX,
+              column_bits >= 0 && loads_per_thread > 0 && loads_per_split > 0 && piece_rows > 0 &&
+              max_blocks > 0 && max_blocks <= INT32_MAX,
           "the tuning is out of range");
   const std::lock_guard lock(tuning_lock);
-  shared_tuning = {thread_bits, column_bits, enough_blocks, loads_per_thread, loads_per_split, piece_rows, max_blocks};
+  shared_tuning = {thread_bits,     column_bits, enough_blocks, loads_per_thread,
+                   loads_per_split, piece_rows,  max_blocks};
 }
 
 std::span<char> scratch_of(const ffi::RemainingRets& rets) {
@@ -49,8 +50,8 @@ ffi::Error reduce(cudaStream_t stream, std::string_view op, ffi::Span<const int6
   return report_errors(op, [&] {
     const std::span<char> scratch = scratch_of(rets);
     Problem problem;
-    const Signature& reducer =
-        decode({op, axes, orders, flags, ddof, args, rets, rets.size() - 1}, kStage, registry(), problem);
+    const Signature& reducer = decode({op, axes, orders, flags, ddof, args, rets, rets.size() - 1},
+                                      kStage, registry(), problem);
     run(problem, static_cast<const Kernel&>(reducer), scratch, current_tuning(), stream);
   });
 }
@@ -63,18 +64,24 @@ XLA_FFI_Error* reduce_handler(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
-ffi::Error segment(cudaStream_t stream, std::string_view op, ffi::RemainingArgs args, ffi::RemainingRets rets) {
+ffi::Error segment(cudaStream_t stream, std::string_view op, ffi::RemainingArgs args,
+                   ffi::RemainingRets rets) {
   return report_errors(op, [&] {
     const std::span<char> scratch = scratch_of(rets);
     SegmentProblem problem;
-    const Signature& reducer = decode_segments(op, args, rets, rets.size() - 1, registry(), problem);
+    const Signature& reducer =
+        decode_segments(op, args, rets, rets.size() - 1, registry(), problem);
     run_segments(problem, static_cast<const Kernel&>(reducer), scratch, current_tuning(), stream);
   });
 }
 
-XLA_FFI_DEFINE_HANDLER(segment_handler, segment, bind_segments(ffi::Ffi::Bind().Ctx<StreamContext>()), {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER(segment_handler, segment,
+                       bind_segments(ffi::Ffi::Bind().Ctx<StreamContext>()),
+                       {ffi::Traits::kCmdBufferCompatible});
 
-nb::capsule capsule(XLA_FFI_Handler* handler) { return nb::capsule(reinterpret_cast<void*>(handler)); }
+nb::capsule capsule(XLA_FFI_Handler* handler) {
+  return nb::capsule(reinterpret_cast<void*>(handler));
+}
 
 }  // namespace
 
@@ -93,7 +100,8 @@ NB_MODULE(_cuda, module) {
   module.def("set_tuning", set_tuning, "thread_bits"_a = defaults.thread_bits,
              "column_bits"_a = defaults.column_bits, "enough_blocks"_a = defaults.enough_blocks,
              "loads_per_thread"_a = defaults.loads_per_thread,
-             "loads_per_split"_a = defaults.loads_per_split, "piece_rows"_a = defaults.piece_rows, "max_blocks"_a = defaults.max_blocks);
+             "loads_per_split"_a = defaults.loads_per_split, "piece_rows"_a = defaults.piece_rows,
+             "max_blocks"_a = defaults.max_blocks);
 }
 
 }  // namespace jaxreduce::cuda

@@ -7,7 +7,8 @@
 namespace jaxreduce::cuda {
 
 // An output past the end of a window has no terms.
-__device__ __forceinline__ OutputTerms dense_terms(const Problem& problem, const Geometry& geometry, int64_t output) {
+__device__ __forceinline__ OutputTerms dense_terms(const Problem& problem, const Geometry& geometry,
+                                                   int64_t output) {
   const Plan& plan = problem.plan;
   if (problem.exchange.window) output += problem.exchange.window_start(plan.kept.count);
   if (output >= plan.kept.count) return {};

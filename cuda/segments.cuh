@@ -31,12 +31,14 @@ __device__ __forceinline__ Places places_of_piece(const SegmentPass& pass, int64
 // Merges the pieces of a long segment and returns nothing, or else returns the rows to fold.
 // A fallback has no pieces.
 template <class R>
-__device__ __forceinline__ OutputTerms segment_terms(typename R::State& state, const Problem& problem,
-                                                   const Pass& pass, int64_t output, bool has_pieces) {
+__device__ __forceinline__ OutputTerms segment_terms(typename R::State& state,
+                                                     const Problem& problem, const Pass& pass,
+                                                     int64_t output, bool has_pieces) {
   const SegmentPass& segments = pass.segments;
   const int64_t width = problem.plan.kept.count, index = divide(output, width);
   const int64_t column = output - index * width;
-  Places places = pass.to.data ? places_of_piece(segments, index) : places_of_segment(segments.grouping, index);
+  Places places =
+      pass.to.data ? places_of_piece(segments, index) : places_of_segment(segments.grouping, index);
   if (!pass.to.data && has_pieces && places.end - places.begin > segments.piece_rows) {
     const Geometry& geometry = pass.geometry;
     for (int64_t cut = places.begin / segments.piece_rows + geometry.member(threadIdx.x);

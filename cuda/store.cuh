@@ -52,7 +52,8 @@ __device__ __forceinline__ State load_state(const StateBuffer& buffer, int64_t i
 }
 
 template <class State>
-__device__ __forceinline__ void store_state(const StateBuffer& buffer, int64_t index, const State& state) {
+__device__ __forceinline__ void store_state(const StateBuffer& buffer, int64_t index,
+                                            const State& state) {
   const Words<State> words = Words<State>::of(state);
   for (int i = 0; i < words.kCount; ++i) state_at(buffer, index)[i] = words.at[i];
   for (int i = words.kCount; i < buffer.pitch / 4; ++i) state_at(buffer, index)[i] = 0;

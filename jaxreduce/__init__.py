@@ -9,7 +9,16 @@ from jaxreduce._pairwise import average, squared_distance, vecdot
 from jaxreduce._positions import argmax, argmin, nanargmax, nanargmin
 from jaxreduce._products import nanprod, prod
 from jaxreduce._reduce import reduce
-from jaxreduce._segments import segment_logsumexp, segment_max, segment_mean, segment_min, segment_prod, segment_softmax, segment_sum, take
+from jaxreduce._segments import (
+    segment_logsumexp,
+    segment_max,
+    segment_mean,
+    segment_min,
+    segment_prod,
+    segment_softmax,
+    segment_sum,
+    take,
+)
 from jaxreduce._sums import broadcast_to, mean, nanmean, nansum, pmean, psum, sum
 from jaxreduce._variance import mean_var, nanstd, nanvar, std, var
 

@@ -12,12 +12,12 @@ from jaxreduce import _backend, _cpu
 
 
 def _failed_checks() -> list[str]:
-    cancelling = np.tile(np.float32([1e30, 1, -1e30]), 100_000)
+    cancelling = np.tile(np.array([1e30, 1, -1e30], np.float32), 100_000)
     ones = np.ones(5000, np.float16)
     checks = {
         "sum": jr.sum(cancelling) == 100_000,
         "columns": jr.sum(cancelling.reshape(-1, 3), 0)[1] == 100_000,
-        "l2_norm": jr.l2_norm(np.float32([3, 4]) * 2.0**100) == 5 * 2.0**100,
+        "l2_norm": jr.l2_norm(np.array([3, 4], np.float32) * 2.0**100) == 5 * 2.0**100,
         "gradient": jax.grad(jr.logsumexp)(np.zeros(4, np.float32))[0] == 0.25,
         "segment_sum": jr.segment_sum(ones, np.arange(5000) // 4096)[0] == 4096,
     }
@@ -29,12 +29,12 @@ def main() -> int:
         cuda = "not built"
     else:
         cuda = "in use" if jax.default_backend() == "gpu" else "built, but JAX sees no GPU"
-    failed = _failed_checks()
+    failed, available = _failed_checks(), ", ".join(_cpu.available_instruction_sets())
     report = {
         "jaxreduce": importlib.metadata.version("jaxreduce"),
         "jax": f"{jax.__version__}, on {jax.devices()[0].device_kind}",
         "jaxlib": f"{jaxlib.version.__version__} (built with {_cpu.JAXLIB_VERSION})",
-        "instruction set": f"{_cpu.instruction_set()} (of {', '.join(_cpu.available_instruction_sets())})",
+        "instruction set": f"{_cpu.instruction_set()} (of {available})",
         "CUDA kernels": cuda,
         "self-check": f"FAILED: {', '.join(failed)}" if failed else "passed",
     }

@@ -39,7 +39,7 @@ def _cap_instruction_set() -> None:
     cap = os.environ.get("JAXREDUCE_ISA") or INSTRUCTION_SETS[-1]
     if cap not in INSTRUCTION_SETS:
         raise ImportError(
-            f"JAXREDUCE_ISA is {cap!r}. Set it to one of {', '.join(INSTRUCTION_SETS)}, or unset it."
+            f"JAXREDUCE_ISA is {cap!r}. Set it to {' or '.join(INSTRUCTION_SETS)}, or unset it."
         )
     allowed = _cpu.available_instruction_sets()[: INSTRUCTION_SETS.index(cap) + 1]
     _cpu.use_instruction_set(allowed[-1])

@@ -1,6 +1,6 @@
 """What is passed to a reduction primitive, and the types of what it gives."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -78,7 +78,9 @@ def mesh_axes(entry: Any) -> tuple[Any, ...]:
 
 def own_spec(spec: Sequence[Any], shape: Sequence[Any]) -> PartitionSpec:
     """The part of a common spec that applies to an operand of this shape."""
-    return PartitionSpec(*(None if size == 1 else entry for entry, size in zip(spec, shape, strict=True)))
+    return PartitionSpec(
+        *(None if size == 1 else entry for entry, size in zip(spec, shape, strict=True))
+    )
 
 
 def shard_alike(arrays: Sequence[Array]) -> list[Array]:
@@ -87,12 +89,14 @@ def shard_alike(arrays: Sequence[Array]) -> list[Array]:
     spec = common_spec(avals)
     wanted = [own_spec(spec, x.shape) for x in arrays]
     return [
-        x if tuple(aval.sharding.spec) == tuple(own) else jax.sharding.reshard(x, with_spec(avals, own))
+        x
+        if tuple(aval.sharding.spec) == tuple(own)
+        else jax.sharding.reshard(x, with_spec(avals, own))
         for x, aval, own in zip(arrays, avals, wanted, strict=True)
     ]
 
 
-def with_spec(avals: Sequence[Any], entries: Sequence[Any]) -> Any:
+def with_spec(avals: Sequence[Any], entries: Any) -> Any:
     """A sharding on the mesh of `avals`."""
     sharding = next((a.sharding for a in avals if not a.sharding.mesh.empty), avals[0].sharding)
     return sharding.update(spec=PartitionSpec(*entries))
@@ -109,7 +113,7 @@ def result_avals(*avals: Any, call: Call) -> list[Any]:
     ]
 
 
-def vary_alike(arrays: Sequence[Array], also: Sequence[Any] = ()) -> list[Array]:
+def vary_alike(arrays: Sequence[Array], also: Collection[Any] = ()) -> list[Array]:
     """Inside shard_map, the arrays cast to vary over the same mesh axes."""
     varying = [_compat.varying(jax.typeof(x)) for x in arrays]
     manual = jax.sharding.get_abstract_mesh().manual_axes

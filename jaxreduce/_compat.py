@@ -6,11 +6,14 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax._src import config, dispatch
+from jax._src import config, dispatch, sharding_impls
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-_NEEDS_DEVICES: set[Primitive] | None = getattr(dispatch, "prim_requires_devices_during_lowering", None)
+_NEEDS_DEVICES: set[Primitive] | None = getattr(
+    dispatch, "prim_requires_devices_during_lowering", None
+)
 
 
 def varying(aval: Any) -> frozenset[Any]:
@@ -56,17 +59,28 @@ def can_partition_automatically(ctx: Any) -> bool:
     mesh = getattr(context, "abstract_mesh", None)
     if mesh is None or not mesh.are_all_axes_auto:
         return False
-    if getattr(context, "device_assignment", None) is None:
+    if _NEEDS_DEVICES is None or getattr(context, "device_assignment", None) is None:
         _warn_of_gather()
         return False
     return True
 
 
+def on_mesh(argument: Any, mesh: Mesh) -> NamedSharding:
+    """The compiler's sharding of an argument, or replication if the mesh cannot express it."""
+    try:
+        tiling = argument.sharding._to_xla_hlo_sharding(argument.ndim)
+        (spec,) = sharding_impls.parse_flatten_op_sharding(tiling, mesh)
+    except Exception:  # JAX raises several types, of which some are private
+        _warn_of_gather()
+        spec = PartitionSpec()
+    return NamedSharding(mesh, spec)
+
+
 @functools.cache
 def _warn_of_gather() -> None:
     warnings.warn(
-        "jaxreduce cannot reach this JAX's automatic partitioner, so sharded inputs are gathered. "
-        "The results are right. Use an explicit mesh (jax.make_mesh) or shard_map to avoid the cost.",
+        "jaxreduce cannot partition a reduction on this automatic mesh, so its input is gathered. "
+        "The results are right. An explicit mesh (jax.make_mesh) or shard_map avoids the cost.",
         RuntimeWarning,
         stacklevel=2,
     )

@@ -13,8 +13,23 @@ BOOL, INT32, FLOAT32, FLOAT64 = map(np.dtype, ("bool", "int32", "float32", "floa
 SUPPORTED = frozenset(
     map(
         jnp.dtype,
-        "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
-        "float16 bfloat16 float32 float64 complex64 complex128".split(),
+        [
+            "bool",
+            "int8",
+            "int16",
+            "int32",
+            "int64",
+            "uint8",
+            "uint16",
+            "uint32",
+            "uint64",
+            "float16",
+            "bfloat16",
+            "float32",
+            "float64",
+            "complex64",
+            "complex128",
+        ],
     )
 )
 
@@ -33,6 +48,11 @@ def is_unsigned(dtype: DType) -> bool:
 
 def real_of(dtype: DType) -> DType:
     return np.finfo(dtype).dtype if is_complex(dtype) else dtype
+
+
+def complex_of(dtype: DType) -> DType:
+    """There is no complex type of half precision."""
+    return np.dtype(np.complex128 if real_of(dtype).itemsize == 8 else np.complex64)
 
 
 def inexact_of(dtype: DType) -> DType:

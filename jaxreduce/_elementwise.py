@@ -28,7 +28,7 @@ def keep(mask: Array | None, x: Array, fill: Any = 0) -> Array:
 def widen(x: Array, dtype: DType) -> Array:
     """`x` in the working precision of `dtype`. It stays real or complex."""
     real = _dtypes.real_of(_dtypes.working(dtype))
-    return x.astype(np.result_type(real, np.complex64) if _dtypes.is_complex(x.dtype) else real)
+    return x.astype(_dtypes.complex_of(real) if _dtypes.is_complex(x.dtype) else real)
 
 
 def times(x: Array, factor: Array) -> Array:

@@ -54,7 +54,9 @@ def _padded(x: Array, multiple: int) -> Array:
 def _flat_initial(call: Call, operands: Operands, multiple: int) -> Array | None:
     if operands.initial is None:
         return None
-    return _padded(jnp.broadcast_to(operands.initial, call.result_shape(operands)).ravel(), multiple)
+    return _padded(
+        jnp.broadcast_to(operands.initial, call.result_shape(operands)).ravel(), multiple
+    )
 
 
 def _piece(x: Array | None, index: Array, length: int) -> Array | None:
@@ -81,7 +83,9 @@ def _by_terms(platform: str, call: Call, operands: Operands, names: Names) -> li
         return _from_bits(lax.all_to_all(rows, names, 1, 0, tiled=True), x.dtype)
 
     share = Operands(*(None if x is None else share_of(x) for x in operands[:3]))
-    initial = _piece(_flat_initial(call, operands, devices), lax.axis_index(names), share.x.shape[1])
+    initial = _piece(
+        _flat_initial(call, operands, devices), lax.axis_index(names), share.x.shape[1]
+    )
     share = share._replace(initial=None if initial is None else initial[None])
     return [
         _from_bits(lax.all_gather(_as_bits(result[0]), names, tiled=True), result.dtype)
@@ -138,5 +142,7 @@ def _global_position(
         position += (left % extent + start) * stride
         left, stride = left // extent, stride * sizes[d]
     nowhere = jnp.iinfo(dtype).max
-    first = lax.pmin(jnp.where((local >= 0) & (key == lax.pmax(key, names)), position, nowhere), names)
+    first = lax.pmin(
+        jnp.where((local >= 0) & (key == lax.pmax(key, names)), position, nowhere), names
+    )
     return jnp.where(first == nowhere, -1, first)

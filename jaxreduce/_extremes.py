@@ -22,7 +22,7 @@ def kernel_for(op: str, dtype: DType) -> tuple[str, str]:
 
 def far_end(op: str, dtype: DType) -> Array:
     """The value that every other beats."""
-    if dtype == bool:
+    if dtype.kind == "b":
         ends: tuple[Any, Any] = (False, True)
     elif _dtypes.is_inexact(dtype):
         ends = (-math.inf, math.inf)

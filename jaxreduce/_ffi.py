@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxreduce._call import Call, Operands
 
+REDUCE = "jaxreduce_reduce_v1"
 HAS_MASK, HAS_INITIAL, SKIP_NAN, USE_FALLBACK = 1, 2, 4, 8
 
 
@@ -40,6 +41,39 @@ def custom_call(
     return list(jax.ffi.ffi_call(target, types)(*arguments, **attributes))[: len(results)]
 
 
+def _stretch_small(call: Call, operands: Operands) -> Operands:
+    """Broadcasts a tiny operand over x's innermost axes, where that lets the plan merge them."""
+    shape = operands.x.shape
+    if call.orders or not is_static(operands.shape()) or not shape:
+        return operands
+    kinds = [d in call.axes for d in range(len(shape))]
+    inner = max((d + 1 for d, kind in enumerate(kinds) if kind != kinds[-1]), default=0)
+
+    def stretch(x: Array | None) -> Array | None:
+        if x is None or math.prod(x.shape[inner:]) == 1:
+            return x
+        full = (*x.shape[:inner], *operands.shape()[inner:])
+        return jnp.broadcast_to(x, full) if math.prod(full) * 1024 <= math.prod(shape) else x
+
+    return operands._replace(y=stretch(operands.y), mask=stretch(operands.mask))
+
+
+def attributes(call: Call, operands: Operands, slow: bool = False) -> dict[str, Any]:
+    flags = (
+        HAS_MASK * (operands.mask is not None)
+        + HAS_INITIAL * (operands.initial is not None)
+        + SKIP_NAN * call.skip_nan
+        + USE_FALLBACK * slow
+    )
+    return dict(
+        op=call.kernel,
+        axes=np.array(call.axes, np.int64),
+        orders=np.array([np.argsort(order) for order in call.orders], np.int64).ravel(),
+        flags=np.int32(flags),
+        ddof=np.float64(call.ddof),
+    )
+
+
 def _reduction(
     platform: str,
     target: str,
@@ -49,28 +83,19 @@ def _reduction(
     slow: bool = False,
     window: Sequence[Array] = (),
 ) -> list[Array]:
-    flags = (
-        HAS_MASK * (operands.mask is not None)
-        + HAS_INITIAL * (operands.initial is not None)
-        + SKIP_NAN * call.skip_nan
-        + USE_FALLBACK * slow
-    )
+    operands = _stretch_small(call, operands)
     if call.orders:
         # XLA cancels these transposes against those of the batching rule.
         pairs = zip(operands, call.orders, strict=False)
         stored = [x if x is None else lax.transpose(x, order) for x, order in pairs]
-        operands = Operands(*stored, operands.initial)
+        operands = Operands(*stored)._replace(initial=operands.initial)
     return custom_call(
         platform,
         target,
         results,
         [*operands.present(), *window],
         scratch_bytes(operands.x),
-        op=call.kernel,
-        axes=np.array(call.axes, np.int64),
-        orders=np.array([np.argsort(order) for order in call.orders], np.int64).ravel(),
-        flags=np.int32(flags),
-        ddof=np.float64(call.ddof),
+        **attributes(call, operands, slow),
     )
 
 
@@ -80,7 +105,7 @@ def reduce(platform: str, call: Call, operands: Operands, slow: bool = False) ->
     if operands.initial is not None and math.prod(operands.initial.shape) != 1:
         operands = operands._replace(initial=jnp.broadcast_to(operands.initial, shape))
     results = [(shape, dtype) for dtype in call.dtypes]
-    return _reduction(platform, "jaxreduce_reduce_v1", call, operands, results, slow)
+    return _reduction(platform, REDUCE, call, operands, results, slow)
 
 
 def segment(
@@ -92,7 +117,9 @@ def segment(
     scratch = 20 * rows + 4 * segments + 4096 * width + (1 << 20)
     results = [((segments, width), dtype) for dtype in call.dtypes]
     arguments = Operands(data, ids, initial=initial).present()
-    return custom_call(platform, "jaxreduce_segment_v1", results, arguments, scratch, op=call.kernel)
+    return custom_call(
+        platform, "jaxreduce_segment_v1", results, arguments, scratch, op=call.kernel
+    )
 
 
 def partial(

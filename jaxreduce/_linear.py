@@ -191,7 +191,9 @@ def _broadcast_transpose(cotangent: Any, x: Any, *, shape: Any, spec: Any) -> li
 def _batch_broadcast(values: Any, dims: Any, *, shape: Any, spec: Any) -> tuple[Array, int]:
     (x,), (at,) = values, dims
     entry = jax.typeof(x).sharding.spec[at]
-    return broadcast(x, (*shape[:at], x.shape[at], *shape[at:]), (*spec[:at], entry, *spec[at:])), at
+    return broadcast(
+        x, (*shape[:at], x.shape[at], *shape[at:]), (*spec[:at], entry, *spec[at:])
+    ), at
 
 
 broadcast_p = new_primitive("broadcast")

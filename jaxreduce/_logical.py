@@ -26,7 +26,9 @@ def _real(x: Array) -> Array:
     return truth("any", x, (), None) if _dtypes.is_complex(x.dtype) else x
 
 
-def truth(op: str, x: Array, axes: Axes, mask: Array | None, devices: tuple[Any, ...] = ()) -> Array:
+def truth(
+    op: str, x: Array, axes: Axes, mask: Array | None, devices: tuple[Any, ...] = ()
+) -> Array:
     """`any` or `all`, with the reduced axes kept."""
     call = Call(op, "i32", axes, (_dtypes.BOOL,), devices=devices)
     return logical_p(call, Operands(x if op == "any" else _real(x), mask=mask))

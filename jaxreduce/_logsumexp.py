@@ -19,7 +19,7 @@ from jaxreduce._primitive import Reduction, squeeze
 
 
 class Parts(NamedTuple):
-    """The kernel's outputs. `value` is peak + log|scaled_sum|, and the peak counts as a constant."""
+    """The kernel's outputs. `value` is peak + log|scaled_sum|, and the peak has no derivative."""
 
     value: Array
     peak: Array
@@ -167,6 +167,11 @@ def _log_softmax_jvp(axes: Axes, primals: Any, tangents: Any) -> tuple[Array, Ar
 def _normalize(name: str, x: ArrayLike, axis: Axis, where: ArrayLike | None) -> Array:
     a = _arguments.array(name, x, "x")
     axes, mask = _arguments.axes(name, axis, a.ndim), _arguments.mask(name, where, x=a)
+    return _normalized(name, a, mask, axes)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 3), inline=True)
+def _normalized(name: str, a: Array, mask: Array | None, axes: Axes) -> Array:
     if mask is not None:
         a, mask = shard_alike([a, mask])
     dtype = _dtypes.inexact_of(a.dtype)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
@@ -46,19 +47,26 @@ def _kernel_results(platform: str, call: Call, *values: Array) -> list[Array]:
     return _ffi.reduce(platform, call, operands)
 
 
-def register(primitive: Primitive, stand_in: StandIn) -> None:
-    def lower(platform: str | None, ctx: Any, *values: Any, call: Call) -> Any:
-        # A dot product along no axis is a plain product, which XLA can fuse.
-        if platform is None or (call.op == "dot" and not call.axes):
-            run = functools.partial(_stand_in_results, stand_in, call)
-        elif any(common_spec(ctx.avals_in)):
-            mesh = ctx.avals_out[0].sharding.mesh
-            run = functools.partial(_partition.explicitly, platform, call, mesh)
-        elif _compat.can_partition_automatically(ctx):
-            run = functools.partial(_partition.automatically, platform, call)
-        else:
-            run = functools.partial(_kernel_results, platform, call)
-        return _compat.lower_unchecked(run, ctx, values)
+def lower_reduction(
+    stand_in: StandIn, platform: str | None, ctx: Any, *values: Any, call: Call
+) -> Any:
+    # A dot product along no axis is a plain product, which XLA can fuse.
+    if platform is None or (call.op == "dot" and not call.axes):
+        run = functools.partial(_stand_in_results, stand_in, call)
+    elif any(common_spec(ctx.avals_in)):
+        mesh = ctx.avals_out[0].sharding.mesh
+        run = functools.partial(_partition.explicitly, platform, call, mesh)
+    elif _compat.can_partition_automatically(ctx):
+        run = functools.partial(_partition.automatically, platform, call)
+    elif platform == "cpu" and len(values) == 1 and not (call.devices or call.orders):
+        # Nothing surrounds the call, and not tracing it halves the cost for a large pytree.
+        attributes = _ffi.attributes(call, call.operands(values))
+        return jax.ffi.ffi_lowering(_ffi.REDUCE)(ctx, *values, **attributes)
+    else:
+        run = functools.partial(_kernel_results, platform, call)
+    return _compat.lower_unchecked(run, ctx, values)
 
+
+def register(primitive: Primitive, stand_in: StandIn) -> None:
     _compat.allow_custom_partitioning(primitive)
-    on_each_platform(primitive, lower)
+    on_each_platform(primitive, lambda *args, **params: lower_reduction(stand_in, *args, **params))

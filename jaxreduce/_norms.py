@@ -57,14 +57,14 @@ def _norm(
     has_root = name in ("l2_norm", "l3_norm")
     default = _dtypes.inexact_of(x.dtype) if has_root else _dtypes.promote_integers(x.dtype)
     wanted = _arguments.dtype(name, dtype, _dtypes.real_of(default))
-    if wanted == bool:
+    if wanted.kind == "b":
         return squeeze(_logical.truth("any", x, axes, mask), axes, keepdims)
 
     real, op = _dtypes.real_of(wanted), name
     if _dtypes.is_complex(x.dtype):
         # No conversion drops the imaginary part, and there is no complex type of half precision.
         real = _dtypes.working(real) if _dtypes.is_inexact(real) else _dtypes.real_of(x.dtype)
-        x = _dtypes.loadable(x, jnp.dtype(f"complex{16 * real.itemsize}"))
+        x = _dtypes.loadable(x, _dtypes.complex_of(real))
     elif _dtypes.is_inexact(real):
         x = _dtypes.loadable(x, real)
     else:
@@ -193,7 +193,9 @@ def _norm_of_all(leaves: Sequence[Array], dtype: DType) -> Array:
         call = Call(op, _dtypes.term_type(dtype), tuple(range(leaf.ndim)), (working,) * results)
         pieces += [piece.reshape(1) for piece in norm_p.bind(call, Operands(leaf))]
     joined = jnp.concatenate(pieces) if pieces else jnp.zeros(0, dtype)
-    return norm_p(Call("l2_norm", _dtypes.term_type(dtype), (0,), (dtype,)), Operands(joined), False)
+    return norm_p(
+        Call("l2_norm", _dtypes.term_type(dtype), (0,), (dtype,)), Operands(joined), False
+    )
 
 
 def _norm_of_all_jvp(dtype: DType, primals: Any, tangents: Any) -> tuple[Array, Array]:
@@ -220,7 +222,9 @@ def global_norm(pytree: Any, *, dtype: DTypeLike | None = None) -> Array:
     """
     leaves = [_arguments.array("global_norm", leaf, "pytree") for leaf in jax.tree.leaves(pytree)]
     wide = any(_dtypes.real_of(leaf.dtype).itemsize == 8 for leaf in leaves)
-    result_dtype = _arguments.dtype("global_norm", dtype, _dtypes.FLOAT64 if wide else _dtypes.FLOAT32)
+    result_dtype = _arguments.dtype(
+        "global_norm", dtype, _dtypes.FLOAT64 if wide else _dtypes.FLOAT32
+    )
     if not jnp.issubdtype(result_dtype, jnp.floating):
         raise TypeError(
             f"jr.global_norm: `dtype` is {result_dtype}. Pass a real floating-point type, or None."

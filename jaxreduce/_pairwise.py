@@ -101,7 +101,9 @@ def _distance_stand_in(call: Call, operands: Operands) -> list[Array]:
 
 def _distance_jvp(call: Call, operands: Operands, tangents: Operands) -> Any:
     dtype, mask = _dtypes.working(call.dtypes[0]), live(call, operands)
-    spread = distance_p(call._replace(dtypes=(dtype,)), operands) if call.op == "std_about" else None
+    spread = (
+        distance_p(call._replace(dtypes=(dtype,)), operands) if call.op == "std_about" else None
+    )
 
     # XLA's fused sum, since ours would store the broadcast product. The checkpoint keeps the two
     # operands' terms from sharing the broadcast difference, which would be stored too.

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 from jax import Array, lax
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxreduce import _exchange, _ffi
+from jaxreduce import _compat, _exchange, _ffi
 from jaxreduce._call import Call, common_spec, mesh_axes, own_spec
 from jaxreduce._elementwise import both
 
@@ -60,9 +60,22 @@ def _sharding_rule(call: Call, values: Sequence[Array]) -> dict[str, Any]:
     ]
     sizes = call.operands(values).shape()
     return {
-        "sharding_rule": f"{', '.join(factors[: len(values)])} -> {', '.join(factors[len(values) :])}",
+        "sharding_rule": " -> ".join(
+            map(", ".join, (factors[: len(values)], factors[len(values) :]))
+        ),
         "reduction_factors": tuple(f"d{d}" for d in call.axes if sizes[d] != 1),
     }
+
+
+def _prime_mesh(mesh: Mesh) -> Mesh:
+    """The mesh with each axis split into primes, since a reshape can shard over part of an axis."""
+    sizes = []
+    for size in mesh.devices.shape:
+        for factor in range(2, size + 1):
+            while size % factor == 0:
+                sizes.append(factor)
+                size //= factor
+    return Mesh(mesh.devices.reshape(sizes), [f"jaxreduce_{i}" for i in range(len(sizes))])
 
 
 def automatically(platform: str, call: Call, *values: Array) -> list[Array]:
@@ -72,7 +85,12 @@ def automatically(platform: str, call: Call, *values: Array) -> list[Array]:
         return _ffi.reduce(platform, call, call.operands(values))
 
     def partition(mesh: Any, arguments: Sequence[Any], results: Any) -> Any:
-        spec = common_spec(arguments)
+        mesh = _prime_mesh(mesh)
+        typed = [
+            jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_compat.on_mesh(x, mesh))
+            for x in arguments
+        ]
+        spec = common_spec(typed)
         return (
             mesh,
             functools.partial(on_shards, platform, call, spec, sizes),
@@ -81,5 +99,5 @@ def automatically(platform: str, call: Call, *values: Array) -> list[Array]:
         )
 
     whole = custom_partitioning(lambda *v: _ffi.reduce(platform, call, call.operands(v)))
-    whole.def_partition(partition, **_sharding_rule(call, values))
+    whole.def_partition(partition, decode_shardings=False, **_sharding_rule(call, values))
     return whole(*values)

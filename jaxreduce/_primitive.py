@@ -89,7 +89,9 @@ class Reduction:
 
         if all(dim is None for dim in mapped[:3]):
             # A kernel takes the shape from its terms, so one of them needs the new axis.
-            mask = jnp.ones((1,) * operands.x.ndim, bool) if operands.mask is None else operands.mask
+            mask = (
+                jnp.ones((1,) * operands.x.ndim, bool) if operands.mask is None else operands.mask
+            )
             operands = operands._replace(mask=lax.broadcast(mask, (axis.size,)))
             mapped = mapped._replace(mask=0)
         at = next(dim for dim in mapped if dim is not None)

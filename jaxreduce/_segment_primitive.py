@@ -16,11 +16,11 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxreduce import _compat, _dtypes, _ffi, _lowering
 from jaxreduce._call import Call, vary_alike, with_spec
+from jaxreduce._cofactors import split
 from jaxreduce._elementwise import keep, widen
 from jaxreduce._extremes import far_end
 from jaxreduce._logsumexp import Parts
 from jaxreduce._primitive import define_jvp
-from jaxreduce._products import split
 from jaxreduce._view import new_primitive
 
 MAX_ROWS = 2**31 - 2
@@ -29,18 +29,26 @@ MAX_ROWS = 2**31 - 2
 def replicated(x: Array) -> Array:
     """On an explicit mesh, `x` whole on every device: the kernels are not partitioned."""
     aval = jax.typeof(x)
-    return jax.sharding.reshard(x, with_spec([aval], [None] * x.ndim)) if any(aval.sharding.spec) else x
+    return (
+        jax.sharding.reshard(x, with_spec([aval], [None] * x.ndim))
+        if any(aval.sharding.spec)
+        else x
+    )
 
 
-def reduce_rows(op: str, terms: str, dtypes: Sequence[Any], data: Array, ids: Array, segments: Any) -> list[Array]:
+def reduce_rows(
+    op: str, terms: str, dtypes: Sequence[Any], data: Array, ids: Array, segments: Any
+) -> list[Array]:
     """A kernel's outputs for each segment. It has no derivative, unless it is a sum."""
     if any(isinstance(size, int) and size > MAX_ROWS for size in (data.shape[0], segments)):
         raise ValueError(
-            f"jaxreduce: {data.shape[0]} rows into `num_segments`={segments}, counting any vmap, are "
-            f"more than the {MAX_ROWS} that a segment reduction takes. Reduce them in pieces."
+            f"jaxreduce: {data.shape[0]} rows into `num_segments`={segments}, counting any "
+            f"vmap, are more than the {MAX_ROWS} allowed. Reduce them in pieces."
         )
     call = Call(op, terms, (0,), tuple(dtypes))
-    return segment_p.bind(*vary_alike([replicated(data), replicated(ids)]), call=call, segments=segments)
+    return segment_p.bind(
+        *vary_alike([replicated(data), replicated(ids)]), call=call, segments=segments
+    )
 
 
 def sum_rows(data: Array, ids: Array, segments: Any) -> Array:
@@ -54,7 +62,9 @@ def look_up(table: Array, ids: Array) -> Array:
 def as_index(ids: Array, size: Any) -> Array:
     """The ids as int32, with -1 for those out of range. No conversion wraps one into range."""
     wide = ids if ids.dtype.itemsize >= 4 else ids.astype(np.int32)
-    return jnp.where((wide >= 0) & (wide < jnp.asarray(size, wide.dtype)), wide.astype(np.int32), -1)
+    return jnp.where(
+        (wide >= 0) & (wide < jnp.asarray(size, wide.dtype)), wide.astype(np.int32), -1
+    )
 
 
 def _like(aval: Any, rows: Any, dtype: Any) -> Any:
@@ -73,7 +83,9 @@ def _stand_in(call: Call, segments: Any, data: Array, ids: Array) -> Sequence[Ar
         if len(call.dtypes) == 1:
             return [product]
         mantissa, exponent = split(product)
-        parts = [[v.real, v.imag] if call.op == "complex_prod" else [v] for v in (product, mantissa)]
+        parts = [
+            [v.real, v.imag] if call.op == "complex_prod" else [v] for v in (product, mantissa)
+        ]
         return [*parts[0], *parts[1], exponent]
     if call.op == "logsumexp":
         peak = jax.ops.segment_max(x, ids, segments)
@@ -107,16 +119,20 @@ def _side_by_side(matrix: Array, dim: int) -> Array:
     return moved.reshape(moved.shape[0], moved.shape[1] * moved.shape[2])
 
 
-def _end_to_end(axis: Any, values: Sequence[Array], dims: Sequence[Any], size: Any) -> tuple[Array, Array]:
+def _end_to_end(
+    axis: Any, values: Sequence[Array], dims: Sequence[Any], size: Any
+) -> tuple[Array, Array]:
     """Problems with their own ids, as one: each gets its own `size` ids."""
-    matrix, ids = (_stacked(replicated(x), dim, axis.size) for x, dim in zip(values, dims, strict=True))
+    matrix, ids = (
+        _stacked(replicated(x), dim, axis.size) for x, dim in zip(values, dims, strict=True)
+    )
     index = as_index(ids, size)
     index = jnp.where(index < 0, -1, index + lax.broadcasted_iota(np.int32, index.shape, 0) * size)
     return matrix.reshape(axis.size * matrix.shape[1], matrix.shape[2]), index.ravel()
 
 
 def _batch_reduction(axis: Any, values: Any, dims: Any, *, call: Call, segments: Any) -> Any:
-    run = functools.partial(reduce_rows, call.op, call.terms, call.dtypes)
+    run: Any = functools.partial(reduce_rows, call.op, call.terms, call.dtypes)
     if dims[0] is None and dims[1] is None:
         return run(*values, segments), [None] * len(call.dtypes)
     width = [size for d, size in enumerate(values[0].shape) if d != dims[0]][1]
@@ -141,7 +157,9 @@ def _transpose_reduction(cotangents: Any, data: Any, ids: Array, **_: Any) -> li
 
 segment_p = new_primitive("segment")
 segment_p.multiple_results = True
-segment_p.def_abstract_eval(lambda data, ids, *, call, segments: [_like(data, segments, d) for d in call.dtypes])
+segment_p.def_abstract_eval(
+    lambda data, ids, *, call, segments: [_like(data, segments, d) for d in call.dtypes]
+)
 _lowering.on_each_platform(segment_p, _lower)
 batching.fancy_primitive_batchers[segment_p] = _batch_reduction
 define_jvp(segment_p, _reduction_jvp)
@@ -152,7 +170,11 @@ def _gather(table: Array, ids: Array) -> Array:
     if table.shape[0] == 0:
         return jnp.zeros((ids.shape[0], table.shape[1]), table.dtype)
     index = as_index(ids, table.shape[0])
-    return keep(index[:, None] >= 0, table.at[jnp.maximum(index, 0)].get(mode="promise_in_bounds"), table.dtype.type(0))
+    return keep(
+        index[:, None] >= 0,
+        table.at[jnp.maximum(index, 0)].get(mode="promise_in_bounds"),
+        table.dtype.type(0),
+    )
 
 
 def _batch_look_up(axis: Any, values: Any, dims: Any) -> tuple[Array, int | None]:
@@ -161,7 +183,9 @@ def _batch_look_up(axis: Any, values: Any, dims: Any) -> tuple[Array, int | None
     if ids_dim is None:
         if table_dim is None:
             return look_up(table, ids), None
-        return look_up(_side_by_side(table, table_dim), ids).reshape(ids.shape[0], axis.size, width), 1
+        return look_up(_side_by_side(table, table_dim), ids).reshape(
+            ids.shape[0], axis.size, width
+        ), 1
     if table_dim is None:
         return look_up(table, replicated(ids).ravel()).reshape(*ids.shape, width), ids_dim
     rows = ids.shape[1 - ids_dim]

@@ -1,23 +1,20 @@
 """Each segment reduction on a matrix of rows, with its derivative."""
 
-import functools
-import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.typing import ArrayLike
+from jax import Array
 
-from jaxreduce import _arguments, _dtypes
+from jaxreduce import _dtypes
+from jaxreduce._cofactors import Product, cofactor_tangents, cofactors
 from jaxreduce._elementwise import keep, same, times, widen
 from jaxreduce._extremes import kernel_for
-from jaxreduce._logsumexp import Parts, shifted
-from jaxreduce._products import Factors, join, product_kernel, product_of_others, tangent_of_others
-from jaxreduce._segment_primitive import as_index, look_up, reduce_rows, replicated, sum_rows
+from jaxreduce._logsumexp import shifted
+from jaxreduce._products import join, part_dtypes, product_kernel
+from jaxreduce._segment_primitive import as_index, look_up, reduce_rows, sum_rows
 from jaxreduce._sums import integer_mean_kernel
 
 # From a matrix of rows, their ids and the number of segments, to a matrix.
@@ -69,7 +66,9 @@ def mean_rule(x: Array, ids: Array, segments: Any) -> Array:
 
 def _extreme_tangent(result: Array, x: Array, ids: Array, segments: Any, dx: Array) -> Array:
     hits = same(x, look_up(result, ids))
-    return sum_rows(keep(hits, dx), ids, segments) / jnp.maximum(_count(hits, ids, segments, dx.dtype), 1)
+    return sum_rows(keep(hits, dx), ids, segments) / jnp.maximum(
+        _count(hits, ids, segments, dx.dtype), 1
+    )
 
 
 def _extreme(op: str, x: Array, ids: Array, segments: Any) -> Array:
@@ -88,10 +87,11 @@ max_rule = _with_jvp(_extreme_tangent)(lambda x, ids, segments: _extreme("max", 
 
 
 def _product_parts(x: Array, ids: Array, segments: Any) -> tuple[Array, Array]:
-    parts = 2 if _dtypes.is_complex(x.dtype) else 1
-    dtypes = [_dtypes.real_of(x.dtype)] * (2 * parts + 1)
-    *values, exponent = reduce_rows(*product_kernel(x.dtype), dtypes, x, ids, segments)
-    return join(values[parts:]), exponent
+    parts = part_dtypes(x.dtype)
+    *values, exponent = reduce_rows(
+        *product_kernel(x.dtype), [*parts, *parts, parts[0]], x, ids, segments
+    )
+    return join(values[len(parts) :]), exponent
 
 
 @_with_jvp(lambda mantissa, x, ids, segments, dx: mantissa * sum_rows(dx / x, ids, segments))
@@ -99,37 +99,35 @@ def _mantissa(x: Array, ids: Array, segments: Any) -> Array:
     return _product_parts(x, ids, segments)[0]
 
 
-def _factors(x: Array, ids: Array, segments: Any) -> Factors:
-    is_zero = x == 0
-    nonzero = keep(~is_zero, x, 1)
-    zeros = _count(is_zero, ids, segments, _dtypes.real_of(x.dtype))
+def _product(x: Array, ids: Array, segments: Any) -> Product:
+    nonzero = keep(x != 0, x, 1)
+    zeros = _count(x == 0, ids, segments, _dtypes.real_of(x.dtype))
     parts = (zeros, _mantissa(nonzero, ids, segments), _product_parts(nonzero, ids, segments)[1])
-    return Factors(is_zero, *(look_up(part, ids) for part in parts))
+    return Product(*(look_up(part, ids) for part in parts))
 
 
-def _others_tangent(others: Array, x: Array, ids: Array, segments: Any, dx: Array) -> Array:
-    def pooled(terms: Array) -> Array:
-        return look_up(sum_rows(terms, ids, segments), ids)
+def _cofactor_tangent(_: Array, x: Array, ids: Array, segments: Any, dx: Array) -> Array:
+    def pool(terms: list[Array]) -> list[Array]:
+        return [look_up(sum_rows(terms[0], ids, segments), ids)]
 
-    return tangent_of_others(x, _factors(x, ids, segments), dx, pooled)
+    return cofactor_tangents([x], [dx], _product(x, ids, segments), pool)[0]
 
 
-@_with_jvp(_others_tangent)
-def _others(x: Array, ids: Array, segments: Any) -> Array:
-    return product_of_others(x, _factors(x, ids, segments))
+@_with_jvp(_cofactor_tangent)
+def _cofactors(x: Array, ids: Array, segments: Any) -> Array:
+    return cofactors(x, _product(x, ids, segments))
 
 
 def _prod_tangent(result: Array, x: Array, ids: Array, segments: Any, dx: Array) -> Array:
     x = keep(_is_kept(ids, segments), widen(x, x.dtype), 1)
-    return sum_rows(_others(x, ids, segments) * dx, ids, segments)
+    return sum_rows(_cofactors(x, ids, segments) * dx, ids, segments)
 
 
 @_with_jvp(_prod_tangent)
 def prod_rule(x: Array, ids: Array, segments: Any) -> Array:
     if x.dtype == bool:
         return min_rule(x, ids, segments)
-    dtypes = [_dtypes.real_of(x.dtype)] * (2 if _dtypes.is_complex(x.dtype) else 1)
-    return join(reduce_rows(*product_kernel(x.dtype), dtypes, x, ids, segments))
+    return join(reduce_rows(*product_kernel(x.dtype), part_dtypes(x.dtype), x, ids, segments))
 
 
 def _softmax_tangent(y: Array, x: Array, ids: Array, segments: Any, dx: Array) -> Array:
@@ -147,9 +145,9 @@ def softmax_rule(x: Array, ids: Array, segments: Any) -> Array:
     return jnp.exp(shifted(widen(x, dtype), peak, counts)) / keep(counts, scaled_sum, 1)
 
 
-@_with_jvp(lambda _, x, ids, segments, dx: sum_rows(softmax_rule(x, ids, segments) * dx, ids, segments))
+@_with_jvp(
+    lambda _, x, ids, segments, dx: sum_rows(softmax_rule(x, ids, segments) * dx, ids, segments)
+)
 def logsumexp_rule(x: Array, ids: Array, segments: Any) -> Array:
     dtype = _dtypes.inexact_of(x.dtype)
     return reduce_rows("logsumexp", _dtypes.term_type(dtype), [dtype], x, ids, segments)[0]
-
-

@@ -28,8 +28,9 @@ def _segment_count(name: str, ids: Any, num_segments: Any) -> Any:
     if num_segments is None:
         if isinstance(ids, jax.core.Tracer):
             raise jax.errors.ConcretizationTypeError(
-                ids, f"jr.{name}: `num_segments` is None and `segment_ids` is traced, so the size "
-                "of the result is unknown. Pass `num_segments`."
+                ids,
+                f"jr.{name}: `num_segments` is None and `segment_ids` is traced, so the size "
+                "of the result is unknown. Pass `num_segments`.",
             )
         return max(int(np.max(np.asarray(ids))) + 1, 0) if np.size(ids) else 0
     if jax.export.is_symbolic_dim(_arguments.static(name, "num_segments", num_segments)):
@@ -42,7 +43,13 @@ def _segment_count(name: str, ids: Any, num_segments: Any) -> Any:
 
 
 def _run(
-    name: str, rule: rules.Rule, data: ArrayLike, segment_ids: ArrayLike, num_segments: Any, mode: Any, out_sharding: Any
+    name: str,
+    rule: rules.Rule,
+    data: ArrayLike,
+    segment_ids: ArrayLike,
+    num_segments: Any,
+    mode: Any,
+    out_sharding: Any,
 ) -> Array:
     x = replicated(_arguments.array(name, data, "data"))
     ids = _integers(name, segment_ids, "segment_ids")
@@ -51,7 +58,11 @@ def _run(
             f"jr.{name}: `segment_ids` has shape {ids.shape} and `data` has shape {x.shape}. "
             "Pass one id for each row of the data."
         )
-    if _dtypes.is_complex(x.dtype) and rule not in (rules.sum_rule, rules.mean_rule, rules.prod_rule):
+    if _dtypes.is_complex(x.dtype) and rule not in (
+        rules.sum_rule,
+        rules.mean_rule,
+        rules.prod_rule,
+    ):
         raise TypeError(f"jr.{name}: `data` is {x.dtype}, which has no order. Pass a real array.")
     segments = _segment_count(name, segment_ids, num_segments)
     if _scatter_mode(name, mode) == lax.GatherScatterMode.CLIP:
@@ -109,12 +120,14 @@ def segment_mean(
     mode: Any = None,
     out_sharding: Any = None,
 ) -> Array:
-    """The exact mean of each segment, or 0 if it is empty. The arguments are those of `segment_sum`.
+    """The exact mean of each segment, or 0 if it is empty. See `segment_sum` for the arguments.
 
     >>> print(jr.segment_mean(jnp.array([1.0, 2.0, 6.0]), jnp.array([0, 2, 0])))
     [3.5 0.  2. ]
     """
-    return _run("segment_mean", rules.mean_rule, data, segment_ids, num_segments, mode, out_sharding)
+    return _run(
+        "segment_mean", rules.mean_rule, data, segment_ids, num_segments, mode, out_sharding
+    )
 
 
 def segment_prod(
@@ -132,7 +145,9 @@ def segment_prod(
     >>> print(jr.segment_prod(jnp.array([2.0, 3.0, 4.0]), jnp.array([0, 0, 1])))
     [6. 4.]
     """
-    return _run("segment_prod", rules.prod_rule, data, segment_ids, num_segments, mode, out_sharding)
+    return _run(
+        "segment_prod", rules.prod_rule, data, segment_ids, num_segments, mode, out_sharding
+    )
 
 
 def segment_min(
@@ -186,7 +201,15 @@ def segment_logsumexp(
     >>> print(jr.segment_logsumexp(jnp.array([1000.0, 0.0]), jnp.array([0, 0]), 2))
     [1000.  -inf]
     """
-    return _run("segment_logsumexp", rules.logsumexp_rule, data, segment_ids, num_segments, mode, out_sharding)
+    return _run(
+        "segment_logsumexp",
+        rules.logsumexp_rule,
+        data,
+        segment_ids,
+        num_segments,
+        mode,
+        out_sharding,
+    )
 
 
 def segment_softmax(
@@ -205,7 +228,9 @@ def segment_softmax(
     >>> print(jr.segment_softmax(jnp.zeros(4), jnp.array([0, 1, 0, -1])))
     [0.5 1.  0.5 0. ]
     """
-    return _run("segment_softmax", rules.softmax_rule, data, segment_ids, num_segments, mode, out_sharding)
+    return _run(
+        "segment_softmax", rules.softmax_rule, data, segment_ids, num_segments, mode, out_sharding
+    )
 
 
 def _normalized(ids: Array, size: Any, mode: str | None) -> Array:
@@ -214,7 +239,9 @@ def _normalized(ids: Array, size: Any, mode: str | None) -> Array:
         return _clipped(ids, size)
     wide = ids if ids.dtype.itemsize >= 4 else ids.astype(np.int32)
     length = jnp.asarray(size, wide.dtype)
-    return as_index(wide % length if mode == "wrap" else jnp.where(wide < 0, wide + length, wide), size)
+    return as_index(
+        wide % length if mode == "wrap" else jnp.where(wide < 0, wide + length, wide), size
+    )
 
 
 def take(
@@ -241,12 +268,15 @@ def take(
     x, at = (x.ravel(), 0) if axis is None else (x, _arguments.one_axis("take", axis, x.ndim))
     size, others = x.shape[at], x.shape[:at] + x.shape[at + 1 :]
     if size == 0 and ids.size != 0:
-        raise IndexError(f"jr.take: `a` of shape {x.shape} has nothing along `axis` {at} to take. Pass no indices.")
+        raise IndexError(
+            f"jr.take: `a` of shape {x.shape} has nothing along `axis` {at}. Pass no indices."
+        )
 
     index = _normalized(ids.ravel(), size, mode)
     rows = look_up(jnp.moveaxis(x, at, 0).reshape(size, math.prod(others)), index)
     if mode in (None, "fill"):
         # What jax.numpy fills with, for this dtype and `fill_value`.
-        fill = jnp.take(jnp.zeros(1, x.dtype), 1, fill_value=fill_value)
+        with jax.debug_nans(False):
+            fill = jnp.take(jnp.zeros(1, x.dtype), 1, fill_value=fill_value)
         rows = jnp.where(index[:, None] >= 0, rows, fill)
     return jnp.moveaxis(rows.reshape(ids.shape + others), range(ids.ndim), range(at, at + ids.ndim))

@@ -60,13 +60,13 @@ def _add_up(
     op = name.removeprefix("nan")
     devices = device_axes(name, axis_name)
     start = _arguments.initial(name, initial, dtype, x.ndim)
-    imaginary = None
+    imaginary: ArrayLike | None = None
     if _dtypes.is_complex(dtype) and not _dtypes.is_complex(x.dtype):
         dtype = _dtypes.real_of(dtype)
         start, imaginary = (None, 0) if start is None else (start.real, start.imag)
 
     mask, skip_nan = (mask, False) if op == name else without_nan(x, dtype, mask)
-    if dtype == bool:
+    if dtype.kind == "b":
         truth = _logical.truth("any", x, axes, mask, devices)
         return truth if start is None else truth | start
     if not _arguments.static(name, "exact", exact) and _dtypes.is_inexact(dtype):
@@ -100,7 +100,9 @@ def sum(
     1.0
     """
     x, axes, mask = _arguments.terms("sum", a, axis, where, out)
-    default = _dtypes.promote_integers(x.dtype) if promote_integers or x.dtype == bool else x.dtype
+    default = (
+        _dtypes.promote_integers(x.dtype) if promote_integers or x.dtype.kind == "b" else x.dtype
+    )
     result_dtype = _arguments.dtype("sum", dtype, default)
     result = _add_up(
         "sum", x, axes, mask, result_dtype, exact=exact, initial=initial, axis_name=axis_name
@@ -155,7 +157,7 @@ def _mean(
         result = _add_up(name, x, axes, mask, result_dtype, exact=exact, axis_name=axis_name)
         return squeeze(result, axes, keepdims)
 
-    if result_dtype == bool:
+    if result_dtype.kind == "b":
         raise TypeError(f"jr.{name}: `dtype` is bool, which cannot be divided. Pass a number type.")
     if name == "nanmean":
         mask, _ = without_nan(x, result_dtype, mask)
@@ -217,7 +219,7 @@ def psum(x: Any, axis_name: AxisName) -> Any:
 
     def add(leaf: ArrayLike, **options: Any) -> Array:
         leaf = _arguments.array("psum", leaf, "x")
-        return sum(leaf, dtype=_dtypes.INT32 if leaf.dtype == bool else leaf.dtype, **options)
+        return sum(leaf, dtype=_dtypes.INT32 if leaf.dtype.kind == "b" else leaf.dtype, **options)
 
     return _over_devices(add, x, device_axes("psum", axis_name))
 

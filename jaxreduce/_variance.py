@@ -94,7 +94,7 @@ def _spread(
         raise ValueError(f"jr.{name}: `dtype` is {wanted}. Pass a floating-point type, or None.")
     real = _dtypes.real_of(_dtypes.inexact_of(wanted))
     is_complex = _dtypes.is_complex(x.dtype)
-    read_as = jnp.dtype(f"complex{16 * real.itemsize}") if is_complex else _dtypes.working(real)
+    read_as = _dtypes.complex_of(real) if is_complex else _dtypes.working(real)
     mask, skip_nan = without_nan(x, read_as, mask) if name.startswith("nan") else (mask, False)
     x = _dtypes.loadable(x, read_as)
     traced = isinstance(ddof, jax.core.Tracer)

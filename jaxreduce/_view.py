@@ -32,7 +32,9 @@ def _new_axes(sources: Sources) -> list[int]:
 
 
 def _apply(x: Array, *, sources: Sources) -> Array:
-    return lax.expand_dims(lax.transpose(x, [d for d in sources if d is not None]), _new_axes(sources))
+    return lax.expand_dims(
+        lax.transpose(x, [d for d in sources if d is not None]), _new_axes(sources)
+    )
 
 
 def _aval(aval: Any, *, sources: Sources) -> Any:

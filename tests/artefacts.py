@@ -33,7 +33,9 @@ FUNCTIONS = {"single": single, "explicit": lambda x: (jr.sum(x, 0),), "manual": 
 
 
 def export(function, argument):
-    exporter = jax.export.export(jax.jit(function), platforms=("cpu", "cuda"), disabled_checks=jr.export_checks())
+    exporter = jax.export.export(
+        jax.jit(function), platforms=("cpu", "cuda"), disabled_checks=jr.export_checks()
+    )
     return exporter(argument)
 
 

@@ -7,15 +7,59 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
+# Most of the suite's time goes to LLVM, on code that runs once.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
 
-from jaxreduce import _cpu  # noqa: E402
+from jaxreduce import _cpu, _ffi, _lowering  # noqa: E402
 
 hypothesis.settings.register_profile(
-    "quick", max_examples=40, derandomize=True, deadline=None, database=None,
+    "quick",
+    max_examples=40,
+    derandomize=True,
+    deadline=None,
+    database=None,
     suppress_health_check=list(hypothesis.HealthCheck),
 )
-hypothesis.settings.register_profile("long", hypothesis.settings.get_profile("quick"), max_examples=1500)
+hypothesis.settings.register_profile(
+    "long", hypothesis.settings.get_profile("quick"), max_examples=1500
+)
 hypothesis.settings.load_profile("long" if os.environ.get("JAXREDUCE_LONG_TESTS") else "quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--emulate-cuda",
+        action="store_true",
+        help="run the CUDA kernels on the host; needs a build with JAXREDUCE_EMULATOR=ON",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--emulate-cuda"):
+        from jaxreduce_emulator import _cuda
+
+        for name, handler in _cuda.handlers().items():
+            jax.ffi.register_ffi_target(f"emulated_{name}", handler)
+        # The host then lowers as a GPU does, scratch included.
+        real_lower, real_call = _lowering.lower_reduction, _ffi.custom_call
+        _lowering.lower_reduction = lambda stand_in, platform, *args, **params: real_lower(
+            stand_in, platform and "cuda", *args, **params
+        )
+        _ffi.custom_call = lambda _, target, *args, **attributes: real_call(
+            "cuda", f"emulated_{target}", *args, **attributes
+        )
+
+
+@pytest.fixture
+def set_tuning(request):
+    if request.config.getoption("--emulate-cuda"):
+        from jaxreduce_emulator import _cuda
+    elif jax.default_backend() == "gpu":
+        from jaxreduce import _cuda
+    else:
+        pytest.skip("needs a GPU, or --emulate-cuda")
+    yield _cuda.set_tuning
+    _cuda.set_tuning()
 
 
 @pytest.fixture
@@ -26,7 +70,7 @@ def x64():
 
 def pytest_generate_tests(metafunc):
     if "kernels" in metafunc.fixturenames:
-        on_cpu = jax.default_backend() == "cpu"
+        on_cpu = jax.default_backend() == "cpu" and not metafunc.config.getoption("--emulate-cuda")
         names = _cpu.available_instruction_sets() if on_cpu else ["cuda"]
         metafunc.parametrize("kernels", names, indirect=True)
 
@@ -47,6 +91,6 @@ def kernels(request, x64):
 
 @pytest.fixture
 def cpu():
-    """For tests of what only the CPU back end has."""
+    """For tests that run on the host's devices, whatever the default platform."""
     with jax.default_device(jax.devices("cpu")[0]):
         yield

@@ -37,7 +37,9 @@ def full_range(shape, dtype, seed=0):
     """Finite values whose exponents are uniform over the format, subnormals included."""
     rng, info = generator(seed), jnp.finfo(dtype)
     exponents = rng.integers(info.minexp - info.nmant, info.maxexp, shape)
-    return np.ldexp(rng.uniform(1, 1.99, shape) * rng.choice([-1, 1], shape), exponents).astype(dtype)
+    return np.ldexp(rng.uniform(1, 1.99, shape) * rng.choice([-1, 1], shape), exponents).astype(
+        dtype
+    )
 
 
 def cancelling(shape, axis, dtype, seed=0):
@@ -56,7 +58,9 @@ def of_any_dtype(shape, dtype, seed=0):
     rng = generator(seed)
     low = 0 if np.dtype(dtype).kind in "bu" else -3
     values = rng.integers(low, 2 if np.dtype(dtype).kind == "b" else 4, shape)
-    return (values + 1j * rng.integers(-3, 4, shape) if np.dtype(dtype).kind == "c" else values).astype(dtype)
+    return (
+        values + 1j * rng.integers(-3, 4, shape) if np.dtype(dtype).kind == "c" else values
+    ).astype(dtype)
 
 
 def mask(shape, seed=1):

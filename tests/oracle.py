@@ -142,7 +142,9 @@ def slices(x, axis, where=None):
     """Each output's terms, in the order of the outputs."""
     x = np.asarray(x)
     axes = tuple(range(x.ndim)) if axis is None else tuple(np.atleast_1d(axis).astype(int))
-    outputs = math.prod(size for d, size in enumerate(x.shape) if d not in np.mod(axes, x.ndim or 1))
+    outputs = math.prod(
+        size for d, size in enumerate(x.shape) if d not in np.mod(axes, x.ndim or 1)
+    )
 
     def rows(v):
         moved = np.moveaxis(np.broadcast_to(v, x.shape), axes, range(-len(axes), 0))

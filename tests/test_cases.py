@@ -19,7 +19,11 @@ CASES = {
     "subnormals": (lambda: jr.sum(f32([1e-40, 1e-40])), 2 * float(f32(1e-40)), 0),
     "large mean": (lambda: jr.mean(f32([3e38, 3e38])), 3e38, 0),
     "NaN in max": (lambda: jr.max(f32([nan] + [1] * 4095)), nan, 0),
-    "prod": (lambda: jr.prod(f32([1e30, 1e30, 1e-30, 1e-30])), (float(f32(1e30)) * float(f32(1e-30))) ** 2, 1),
+    "prod": (
+        lambda: jr.prod(f32([1e30, 1e30, 1e-30, 1e-30])),
+        (float(f32(1e30)) * float(f32(1e-30))) ** 2,
+        1,
+    ),
     "large norm": (lambda: jr.l2_norm(f32([5e19, 12e19])), 1.3e20, 1),
     "small norm": (lambda: jr.l2_norm(f32([5e-25, 12e-25])), 1.3e-24, 1),
     "float16 norm": (lambda: jr.l2_norm(f16([100, 240])), 260, 0),
@@ -35,11 +39,23 @@ CASES = {
     "float16 nanmean": (lambda: jr.nanmean(np.full(100_000, 2, f16)), 2, 0),
     "bfloat16 segment": (lambda: jr.segment_sum(np.ones(5000, bf16), np.zeros(5000, int)), 4992, 0),
     "embedding gradient": (
-        lambda: jax.grad(lambda t: jr.sum(jr.take(t, np.zeros(5000, int), 0)))(np.ones((1, 3), bf16)), 4992, 0
+        lambda: jax.grad(lambda t: jr.sum(jr.take(t, np.zeros(5000, int), 0)))(
+            np.ones((1, 3), bf16)
+        ),
+        4992,
+        0,
     ),
-    "long segment": (lambda: jr.segment_sum(np.full(10**6, 0.3, f32), np.zeros(10**6, int)), 300_000, 0),
+    "long segment": (
+        lambda: jr.segment_sum(np.full(10**6, 0.3, f32), np.zeros(10**6, int)),
+        300_000,
+        0,
+    ),
     "segment_prod gradient": (
-        lambda: jax.grad(lambda x: jr.segment_prod(x, np.array([0, 0, 1]), 2).sum())(f32([2, 3, 4])), [3, 2, 1], 0
+        lambda: jax.grad(lambda x: jr.segment_prod(x, np.array([0, 0, 1]), 2).sum())(
+            f32([2, 3, 4])
+        ),
+        [3, 2, 1],
+        0,
     ),
 }
 
@@ -49,4 +65,6 @@ def test_case(kernels, name):
     call, right, ulps = CASES[name]
     result = np.asarray(call())
     expected = np.asarray(right, result.dtype).astype(float)
-    np.testing.assert_allclose(result.astype(float), expected, ulps * float(jnp.finfo(result.dtype).eps))
+    np.testing.assert_allclose(
+        result.astype(float), expected, ulps * float(jnp.finfo(result.dtype).eps)
+    )

@@ -29,7 +29,12 @@ def check(names, x, axis=None, where=None):
 def test_every_layout(kernels, dtype, shape, axis):
     x = (1 + data.normal(shape) / 8).astype(dtype)
     check(["prod", "l3_norm", "var", "logsumexp"], x, axis)
-    check(["prod", "l3_norm", "std", "logsumexp"], data.full_range(shape, dtype), axis, data.mask(shape))
+    check(
+        ["prod", "l3_norm", "std", "logsumexp"],
+        data.full_range(shape, dtype),
+        axis,
+        data.mask(shape),
+    )
     x[~data.mask(shape)] = np.nan
     check(["nanprod", "nanvar", "nanstd"], x, axis)
 
@@ -47,7 +52,9 @@ def test_special_values(kernels, dtype):
 @every_float
 def test_products_leave_the_range_and_come_back(kernels, dtype):
     sizes = abs(data.full_range(2000, dtype)).astype(np.float64)
-    sizes = sizes[(sizes > 1 / float(jnp.finfo(dtype).max)) & (sizes < 1 / float(jnp.finfo(dtype).tiny))]
+    sizes = sizes[
+        (sizes > 1 / float(jnp.finfo(dtype).max)) & (sizes < 1 / float(jnp.finfo(dtype).tiny))
+    ]
     x = np.sort(np.concatenate([sizes, 1 / sizes])).astype(dtype)
     assert 0.01 < jr.prod(x) < 100
     check(["prod"], x)
@@ -97,7 +104,9 @@ def test_variance_arguments(kernels, dtype):
     assert_within(jr.var(x, 1, correction=0.5, where=where), half)
     about_zero = [oracle.exact_dot(r, r) / (len(r) - 1) for r in rows]
     assert_within(jr.var(x, 1, ddof=1, where=where, mean=0.0), about_zero)
-    assert_within(jr.std(x, 1, ddof=1, where=where, mean=0.0), [*map(oracle.sticky_root, about_zero)])
+    assert_within(
+        jr.std(x, 1, ddof=1, where=where, mean=0.0), [*map(oracle.sticky_root, about_zero)]
+    )
     assert_within(jr.mean_var(x, 1, where=where)[0], [oracle.exact_mean(r) for r in rows])
     assert np.isnan(jr.var(x, 1, ddof=40)).all()
 
@@ -172,7 +181,9 @@ def test_complex(kernels, dtype, shape, axis):
     assert_within(jr.l1_norm(x, axis), [to_fraction(mpmath.fsum(r, absolute=True)) for r in rows])
     cubes = [mpmath.fsum(abs(z) ** 3 for z in r) for r in rows]
     assert_within(jr.l3_norm(x, axis), [to_fraction(mpmath.cbrt(c)) for c in cubes])
-    variances = [oracle.exact_variance(r.real) + oracle.exact_variance(r.imag) for r in slices(x, axis)]
+    variances = [
+        oracle.exact_variance(r.real) + oracle.exact_variance(r.imag) for r in slices(x, axis)
+    ]
     assert_within(jr.std(x, axis), [*map(oracle.sticky_root, variances)])
 
     first, second = np.array_split(np.moveaxis(x, axis, 0), [shape[axis] // 2])
@@ -188,7 +199,9 @@ def test_complex(kernels, dtype, shape, axis):
 @pytest.mark.parametrize("scale", [1e-42, 1, 1e30])
 def test_global_norm(kernels, scale):
     for seed in range(10):
-        leaves = [data.normal(n, np.float32, seed) * np.float32(scale) for n in (1, 3, (5, 7), 300, 0)]
+        leaves = [
+            data.normal(n, np.float32, seed) * np.float32(scale) for n in (1, 3, (5, 7), 300, 0)
+        ]
         tree = {"a": leaves[:2], "b": (leaves[2:], leaves[3].astype(jnp.bfloat16))}
         flat = np.concatenate([oracle.doubles(leaf) for leaf in jax.tree.leaves(tree)])
         expected = [oracle.EXACT["l2_norm"](flat)]

@@ -16,7 +16,11 @@ BAD_INPUT = [
     (lambda x: jr.sum(x, 2), ValueError, "`axis` 2 .* from -2 to 1"),
     (lambda x: jr.sum(x, (1, -1)), ValueError, r"`axis` .* \(1, -1\). Name each axis once"),
     (lambda x: jr.sum(x, 1.0), TypeError, "`axis` has 1.0 .* Pass an integer"),
-    (lambda x: jr.sum(x, jnp.int32(x[0, 0])), ConcretizationTypeError, "`axis` is traced.*static_argnums"),
+    (
+        lambda x: jr.sum(x, jnp.int32(x[0, 0])),
+        ConcretizationTypeError,
+        "`axis` is traced.*static_argnums",
+    ),
     (lambda x: jr.reduce(x, "sum", x[0].astype(int)), ConcretizationTypeError, "`axes` is traced"),
     (lambda x: jr.reduce(x, "sum", np.float32([0])), TypeError, "`axes` .* Pass an integer"),
     (lambda x: jr.reduce(x, "sum", [-3]), ValueError, "`axes` -3"),
@@ -36,7 +40,11 @@ BAD_INPUT = [
     (lambda x: jr.max(x, where=x > 0), ValueError, "`where` .* Pass `initial`"),
     (lambda x: jr.argmax(x[:0], 0), ValueError, "no elements along `axis`"),
     (lambda x: jr.argmax(x, (0, 1)), TypeError, "`axis` .* Pass an integer"),
-    (lambda x: jr.var(x, ddof=1, correction=1), ValueError, "`ddof`=1 and `correction`=1.* only one"),
+    (
+        lambda x: jr.var(x, ddof=1, correction=1),
+        ValueError,
+        "`ddof`=1 and `correction`=1.* only one",
+    ),
     (lambda x: jr.var(x, ddof=np.nan), ValueError, "`ddof` is nan"),
     (lambda x: jr.var(x, mean=x.T), ValueError, "`mean` .* do not broadcast"),
     (lambda x: jr.std(x, dtype=int), ValueError, "`dtype` is int32"),
@@ -48,9 +56,17 @@ BAD_INPUT = [
     (lambda x: jr.vector_norm(x, ord="fro"), ValueError, "`ord` is 'fro'"),
     (lambda x: jr.global_norm(x, dtype=int), TypeError, "`dtype` is int32"),
     (lambda x: jr.broadcast_to(x, (4, 3)), ValueError, r"`shape` \(4, 3\)"),
-    (lambda x: jr.segment_sum(x, x[:, 0], 2), TypeError, "`segment_ids` has dtype float32. Pass integers"),
+    (
+        lambda x: jr.segment_sum(x, x[:, 0], 2),
+        TypeError,
+        "`segment_ids` has dtype float32. Pass integers",
+    ),
     (lambda x: jr.segment_sum(x, IDS[:2], 2), ValueError, "one id for each row"),
-    (lambda x: jr.segment_sum(x, x[:, 0].astype(int)), ConcretizationTypeError, "Pass `num_segments`"),
+    (
+        lambda x: jr.segment_sum(x, x[:, 0].astype(int)),
+        ConcretizationTypeError,
+        "Pass `num_segments`",
+    ),
     (lambda x: jr.segment_sum(x, IDS, -1), ValueError, "`num_segments` is -1"),
     (lambda x: jr.segment_sum(x, IDS, 2**31), ValueError, "`num_segments`=2147483648"),
     (lambda x: jr.segment_sum(x, IDS, 2, mode="wrap"), ValueError, "`mode` is 'wrap'"),
@@ -71,10 +87,14 @@ def call_handler(target="reduce", arguments=(X,), results=(((3, 1), np.float32),
     if target != "segment":
         attributes |= {"axes": [1], "orders": [], "flags": np.int32(0), "ddof": np.float64(0)}
     attributes |= changes
-    attributes = {k: np.array(v, np.int64) if isinstance(v, list) else v for k, v in attributes.items()}
+    attributes = {
+        k: np.array(v, np.int64) if isinstance(v, list) else v for k, v in attributes.items()
+    }
     platform = "cpu" if jax.default_backend() == "cpu" else "cuda"
     name = f"jaxreduce_{target}_v1"
-    return jax.block_until_ready(_ffi.custom_call(platform, name, results, arguments, 1 << 21, **attributes))
+    return jax.block_until_ready(
+        _ffi.custom_call(platform, name, results, arguments, 1 << 21, **attributes)
+    )
 
 
 def test_a_good_call_is_taken():
@@ -110,13 +130,28 @@ BAD_CALLS = [
     ({"op": "dot_f32", "arguments": (X, X * 1j)}, "both complex"),
     ({"results": [((3, 1), np.int32)]}, "cannot give"),
     ({"results": [((3, 1), np.float32)] * 2}, "number of results"),
-    ({"target": "partial", "arguments": (X, IDS[0]), "results": [((1, 3, 2), np.uint32)]}, "word count"),
-    ({"target": "partial", "arguments": (X, IDS), "results": [((1, 3, 6), np.uint32)]}, "one int32"),
+    (
+        {"target": "partial", "arguments": (X, IDS[0]), "results": [((1, 3, 2), np.uint32)]},
+        "word count",
+    ),
+    (
+        {"target": "partial", "arguments": (X, IDS), "results": [((1, 3, 6), np.uint32)]},
+        "one int32",
+    ),
     ({"target": "combine", "arguments": (STATES,)}, "number of results"),
-    ({"target": "combine", "arguments": (STATES[:0],), "results": [((3,), np.float32), FLAGS]}, "states must"),
-    ({"target": "combine", "arguments": (STATES,), "results": [((4,), np.float32), FLAGS]}, "wrong size"),
+    (
+        {"target": "combine", "arguments": (STATES[:0],), "results": [((3,), np.float32), FLAGS]},
+        "states must",
+    ),
+    (
+        {"target": "combine", "arguments": (STATES,), "results": [((4,), np.float32), FLAGS]},
+        "wrong size",
+    ),
     ({"target": "segment", "arguments": (X, IDS)}, "one width"),
-    ({"target": "segment", "arguments": (X, IDS[:2]), "results": [((2, 4), np.float32)]}, "id for each row"),
+    (
+        {"target": "segment", "arguments": (X, IDS[:2]), "results": [((2, 4), np.float32)]},
+        "id for each row",
+    ),
     ({"target": "segment", "arguments": (X, IDS), "op": "dot_f32"}, "no segment form"),
 ]
 

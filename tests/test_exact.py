@@ -37,7 +37,9 @@ def test_every_layout(kernels, dtype, shape, axis):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(
-    ("shape", "axis"), [((400_001,), 0), ((3, 150_001), 1), ((150_001, 3), 0), ((3001, 150), 0)], ids=str
+    ("shape", "axis"),
+    [((400_001,), 0), ((3, 150_001), 1), ((150_001, 3), 0), ((3001, 150), 0)],
+    ids=str,
 )
 def test_slow_path_on_split_outputs(kernels, dtype, shape, axis):
     check(["sum", "mean"], data.cancelling(shape, axis, dtype), axis)
@@ -91,7 +93,9 @@ def test_half_precision_is_not_rounded_twice(kernels, dtype):
 @every_float
 def test_dtype_converts_the_terms_and_initial_first(kernels, source, dtype):
     x = data.normal((7, 300), source)
-    rows = [np.append(row, np.array(0.1, dtype)) for row in np.asarray(jnp.asarray(x).astype(dtype))]
+    rows = [
+        np.append(row, np.array(0.1, dtype)) for row in np.asarray(jnp.asarray(x).astype(dtype))
+    ]
     result = jr.sum(x, 1, dtype, initial=0.1)
     assert result.dtype == dtype
     assert_keeps_promise("sum", result, rows)
@@ -120,7 +124,7 @@ def test_complex_part_by_part(kernels, dtype, shape, axis):
 @pytest.mark.parametrize("dtype", [np.dtype(bool), *oracle.INTEGERS], ids=str)
 @pytest.mark.parametrize("shape", [(50, 2), (50, 3), (3, 5000)], ids=str)
 def test_mean_of_integers_comes_from_their_exact_sum(kernels, dtype, shape):
-    low, high = (0, 1) if dtype == bool else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     x = data.generator().integers(low, high, shape, dtype, endpoint=True)
     x[0, :2], x[0, 2:], x[1] = (low, high), 0, high
     assert_rounded(jr.mean(x, 1), [Fraction(sum(map(int, row)), len(row)) for row in x])
@@ -188,7 +192,9 @@ def test_bits_do_not_depend_on_batch_layout_order_or_padding(kernels, dtype):
 
 
 @every_float
-@pytest.mark.parametrize(("shape", "axis"), [((1 << 20, 3), 0), ((2, 1 << 20), 1), ((50_000, 64), 0)])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((1 << 20, 3), 0), ((2, 1 << 20), 1), ((50_000, 64), 0)]
+)
 def test_cascade_error_does_not_grow_with_length(kernels, dtype, shape, axis):
     x = (data.generator().uniform(0, 1, shape) / 32).astype(dtype)
     for name in ("sum", "nansum", "mean"):

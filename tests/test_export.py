@@ -40,14 +40,17 @@ def test_the_persistent_cache_hits(tmp_path):
     code = """
         jax.config.update("jax_num_cpu_devices", 4)
         hits = []
-        jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.endswith("cache_hits")))
+        jax.monitoring.register_event_listener(lambda name, **_: hits.append("cache_hits" in name))
         import artefacts
         x = np.ones((64, 5), np.float32)
         for name, function in artefacts.FUNCTIONS.items():
             jax.jit(function).lower(x if name == "single" else artefacts.shard(x)).compile()
         print(sum(hits))
     """
-    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    cache = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
     assert [processes.run(code, **cache) for _ in range(2)] == ["0", "3"]
 
 
@@ -56,13 +59,14 @@ def test_two_processes():
         import sys
         jax.config.update("jax_num_cpu_devices", 2)
         jax.config.update("jax_cpu_collectives_implementation", "gloo")
-        jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
+        address, index = sys.argv[1:]
+        jax.distributed.initialize(address, 2, int(index), coordinator_bind_address=address)
         import artefacts, data, oracle, programs, jaxreduce as jr
         x = data.cancelling((4000, 5), 0, np.float32)
         for kind in (jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto):
             sharded = artefacts.shard(x, kind)
             program = programs.compiled(lambda x: jr.sum(x, 0), sharded)
-            oracle.assert_keeps_promise("sum", np.asarray(program(sharded).addressable_data(0)), x.T)
+            oracle.assert_keeps_promise("sum", program(sharded).addressable_data(0), x.T)
             assert programs.kernel_calls(program) == 4
             assert x.nbytes not in programs.collective_bytes(program)
         print(jax.process_count())

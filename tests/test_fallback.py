@@ -13,8 +13,26 @@ import jaxreduce as jr
 from jaxreduce import _backend
 
 WHERE, IDS = data.mask((6, 5)) | np.eye(6, 5, dtype=bool), np.array([0, 2, 2, -1, 0, 9])
-MASKED = """sum nansum prod nanprod mean nanmean logsumexp l1_norm l2_norm l3_norm sum_squares var std
-nanvar mean_var all any softmax""".split()
+MASKED = [
+    "sum",
+    "nansum",
+    "prod",
+    "nanprod",
+    "mean",
+    "nanmean",
+    "logsumexp",
+    "l1_norm",
+    "l2_norm",
+    "l3_norm",
+    "sum_squares",
+    "var",
+    "std",
+    "nanvar",
+    "mean_var",
+    "all",
+    "any",
+    "softmax",
+]
 
 
 def everything(x):
@@ -60,10 +78,14 @@ def test_stand_ins_agree_with_the_kernels(monkeypatch, dtype):
     jax.tree.map_with_path(compare, program(x), expected)
 
 
-@pytest.mark.parametrize(("platform", "remedy"), [("tpu", "Run on a CPU"), ("cuda", "JAXREDUCE_CUDA=ON")])
+@pytest.mark.parametrize(
+    ("platform", "remedy"), [("tpu", "Run on a CPU"), ("cuda", "JAXREDUCE_CUDA=ON")]
+)
 def test_the_warning_says_how_to_get_the_kernels(monkeypatch, platform, remedy):
     monkeypatch.setattr(_backend, "platforms", {"cpu"})
     _backend.warn_of_fallback.cache_clear()
     with pytest.warns(jr.FallbackWarning, match=f"{platform}.*{remedy}"):
-        lowered = jax.jit(lambda x: jr.sum(x)).trace(np.ones(3)).lower(lowering_platforms=(platform,))
+        lowered = (
+            jax.jit(lambda x: jr.sum(x)).trace(np.ones(3)).lower(lowering_platforms=(platform,))
+        )
     assert "custom_call" not in lowered.as_text()

@@ -11,14 +11,38 @@ from oracle import assert_keeps_promise, assert_same_bits
 
 import jaxreduce as jr
 
-NAMES = """sum nansum mean nanmean prod nanprod min max nanmin nanmax logsumexp l1_norm l2_norm l3_norm
-sum_squares var std nanvar nanstd mean_var softmax log_softmax""".split()
+NAMES = [
+    "sum",
+    "nansum",
+    "mean",
+    "nanmean",
+    "prod",
+    "nanprod",
+    "min",
+    "max",
+    "nanmin",
+    "nanmax",
+    "logsumexp",
+    "l1_norm",
+    "l2_norm",
+    "l3_norm",
+    "sum_squares",
+    "var",
+    "std",
+    "nanvar",
+    "nanstd",
+    "mean_var",
+    "softmax",
+    "log_softmax",
+]
 WHERE = np.array([[1, 0, 1, 1], [1, 1, 1, 0], [0, 1, 1, 1]], bool)
 inexact = pytest.mark.parametrize("dtype", [np.float64, np.complex128])
 
 
 def check(function, *arguments, order=2):
-    check_grads(jax.jit(function), arguments, order, modes=("fwd", "rev"), eps=1e-5, atol=1e-5, rtol=1e-5)
+    check_grads(
+        jax.jit(function), arguments, order, modes=("fwd", "rev"), eps=1e-5, atol=1e-5, rtol=1e-5
+    )
 
 
 def masked(name, x, where=WHERE):
@@ -47,8 +71,12 @@ TWO_OPERANDS = {
     "sum initial": lambda a, b: jr.sum(a, 1, initial=b[0], exact=False) ** 2,
     "prod initial": lambda a, b: jr.prod(a, 0, initial=b[0], where=WHERE),
     "max initial": lambda a, b: jr.max(a, 0, initial=b[0]) ** 2,
-    "initial alone": lambda a, b: [f(WHERE * 0.1, 0, initial=b[0].real) for f in (jr.sum, jr.prod, jr.max)],
-    "mask wider than a": lambda a, b: [f(b[None], 1, where=WHERE) for f in (jr.mean, jr.prod, jr.var)],
+    "initial alone": lambda a, b: [
+        f(WHERE * 0.1, 0, initial=b[0].real) for f in (jr.sum, jr.prod, jr.max)
+    ],
+    "mask wider than a": lambda a, b: [
+        f(b[None], 1, where=WHERE) for f in (jr.mean, jr.prod, jr.var)
+    ],
     "into complex": lambda a, b: jr.sum(a, 0, complex, initial=b[0]),
 }
 
@@ -177,6 +205,10 @@ def test_layer_norm_gradients_keep_their_bits():
     scale, bias = data.normal((2, 768), seed=2)
     order = data.generator().permutation(200)
     dx, *parameters = gradients(x, scale, bias, weights)
-    jax.tree.map(assert_same_bits, list(gradients(x[order], scale, bias, weights[order])[1:]), parameters)
+    jax.tree.map(
+        assert_same_bits, list(gradients(x[order], scale, bias, weights[order])[1:]), parameters
+    )
     for row in (0, 77, 199):
-        assert_same_bits(gradients(x[row : row + 1], scale, bias, weights[row : row + 1])[0], dx[row])
+        assert_same_bits(
+            gradients(x[row : row + 1], scale, bias, weights[row : row + 1])[0], dx[row]
+        )

@@ -20,7 +20,9 @@ def subsets(rank):
 
 
 @pytest.mark.parametrize(
-    "shape", [(), (37,), (19, 35), (5, 18, 7), (3, 1, 20, 9), (2, 3, 5, 4, 17), (17, 4, 3, 5, 2)], ids=str
+    "shape",
+    [(), (37,), (19, 35), (5, 18, 7), (3, 1, 20, 9), (2, 3, 5, 4, 17), (17, 4, 3, 5, 2)],
+    ids=str,
 )
 def test_every_subset_of_axes(kernels, shape):
     x, where = integers(shape), data.mask(shape)
@@ -51,7 +53,9 @@ EDGES = [n + d for n in (4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096) for 
 def test_lengths_around_every_edge(kernels, dtype, axis, other):
     shapes = [shape for n in [1, 2, *EDGES] for shape in ((n, other), (other, n))]
     arrays = [integers(shape, dtype) for shape in shapes]
-    results = jax.jit(lambda arrays: [(jr.sum(x, axis), jr.argmax(x, axis)) for x in arrays])(arrays)
+    results = jax.jit(lambda arrays: [(jr.sum(x, axis), jr.argmax(x, axis)) for x in arrays])(
+        arrays
+    )
     for x, (total, position) in zip(arrays, results, strict=True):
         assert_array_equal(total, x.sum(axis), err_msg=str(x.shape))
         assert_array_equal(position, x.argmax(axis), err_msg=str(x.shape))
@@ -104,7 +108,11 @@ def test_random_shapes(kernels):
             continue
         axes = tuple(np.flatnonzero(rng.random(len(shape)) < 0.5).tolist())
         x = integers(shape, rng.choice([np.int16, np.float32, np.int64, np.complex64]))
-        where = data.mask([n if rng.random() < 0.7 else 1 for n in shape]) if rng.random() < 0.5 else None
+        where = (
+            data.mask([n if rng.random() < 0.7 else 1 for n in shape])
+            if rng.random() < 0.5
+            else None
+        )
         expected = x.astype(complex).sum(axes, where=True if where is None else where)
         assert_array_equal(jr.sum(x, axes, where=where), expected, err_msg=f"{shape} {axes}")
 

@@ -82,12 +82,14 @@ def test_any_result_dtype_from_any_input(dtypes, name):
     function = getattr(jr, name)
     arrays = [abs(data.of_any_dtype((5, 2), dtype)).real.round().astype(dtype) for dtype in dtypes]
     for wanted in dtypes:
-        if wanted == bool and name not in TYPED[:4]:
+        if wanted.kind == "b" and name not in TYPED[:4]:
             continue  # jax.numpy fails inside lax, in several ways
         pairs = [(x, outcome(PEERS[name], x, axis=1, dtype=wanted)) for x in arrays]
         # jnp.nanvar checks less than jnp.var does, and jnp.var gives floats for an integer dtype.
         if name in TYPED or (name in SPREADS[:2] and jnp.issubdtype(wanted, jnp.inexact)):
-            assert [outcome(function, x, axis=1, dtype=wanted) for x in arrays] == [e for _, e in pairs]
+            assert [outcome(function, x, axis=1, dtype=wanted) for x in arrays] == [
+                e for _, e in pairs
+            ]
         inputs = [x for x in arrays if isinstance(outcome(function, x, dtype=wanted), list)]
         results = jax.jit(lambda v, d=wanted: [function(x, 1, d) for x in v])(inputs)
         for x, result in zip(inputs, results, strict=True):
@@ -98,7 +100,9 @@ def test_any_result_dtype_from_any_input(dtypes, name):
 
 @pytest.mark.parametrize("name", ["l1_norm", "l2_norm", "l3_norm", "sum_squares"])
 def test_norms(dtypes, name):
-    power, root = {"l1_norm": (1, 1), "l2_norm": (2, 2), "l3_norm": (3, 3), "sum_squares": (2, 1)}[name]
+    power, root = {"l1_norm": (1, 1), "l2_norm": (2, 2), "l3_norm": (3, 3), "sum_squares": (2, 1)}[
+        name
+    ]
     for dtype in dtypes:
         x = data.of_any_dtype((5, 4), dtype)
         expected = (abs(widened(x)) ** power).sum(1) ** (1 / root)
@@ -126,13 +130,19 @@ def test_two_operands_promote(dtypes):
             assert outcome(jr.vecdot, x, y) == outcome(jnp.linalg.vecdot, x, y)
             assert_close(jr.vecdot(x, y), (widened(x).conj() * widened(y)).sum(1))
             assert_close(jr.squared_distance(x, y, 1), (abs(widened(x) - widened(y)) ** 2).sum(1))
-            options = {"axis": 1, "weights": abs(y).real.round().astype(right) + right(1), "returned": True}
+            options = {
+                "axis": 1,
+                "weights": abs(y).real.round().astype(right) + right(1),
+                "returned": True,
+            }
             assert outcome(jr.average, x, **options) == outcome(jnp.average, x, **options)
             expected = np.average(widened(x), 1, widened(options["weights"]), returned=True)
             jax.tree.map(assert_close, jr.average(x, **options), expected)
 
 
-@pytest.mark.parametrize("shapes", [((4, 3, 2), (3, 2), -2), ((3, 4), (3, 2, 1), 0), ((3,), (3, 5), 0)])
+@pytest.mark.parametrize(
+    "shapes", [((4, 3, 2), (3, 2), -2), ((3, 4), (3, 2, 1), 0), ((3,), (3, 5), 0)]
+)
 def test_vecdot_counts_the_axis_within_each_operand(shapes):
     x, y = (data.of_any_dtype(shape, np.float32) for shape in shapes[:2])
     expected = (np.moveaxis(x, shapes[2], -1) * np.moveaxis(y, shapes[2], -1)).sum(-1)
@@ -155,7 +165,11 @@ def test_complex_logsumexp_and_masked_softmax():
     z, b = data.normal((3, 5), np.complex64), data.normal(5)
     total = (b * np.exp(widened(z))).sum(1)
     assert_close(jr.logsumexp(z, 1, b), np.log(total))
-    jax.tree.map(assert_close, jr.logsumexp(z, 1, b, return_sign=True), (np.log(abs(total)), total / abs(total)))
+    jax.tree.map(
+        assert_close,
+        jr.logsumexp(z, 1, b, return_sign=True),
+        (np.log(abs(total)), total / abs(total)),
+    )
     x, where = np.float32([[0, np.nan, 0], [1, 2, 3]]), np.array([[1, 0, 1], [0, 0, 0]], bool)
     np.testing.assert_array_equal(jr.softmax(x, where=where), [[0.5, 0, 0.5], [0, 0, 0]])
     np.testing.assert_array_equal(np.isneginf(jr.log_softmax(x, where=where)), ~where)
@@ -167,7 +181,9 @@ def test_traced_ddof():
     assert_close(jax.jit(lambda d: jr.std(x, 1, ddof=d))(2), widened(x).std(1, ddof=2))
 
 
-@pytest.mark.parametrize("axes", [[0, -1, 2], np.int32([2, 0]), np.int64([-3, -1]), jnp.array([0, 2])], ids=str)
+@pytest.mark.parametrize(
+    "axes", [[0, -1, 2], np.int32([2, 0]), np.int64([-3, -1]), jnp.array([0, 2])], ids=str
+)
 def test_reduce_takes_lists_and_arrays_of_axes(axes):
     x = data.of_any_dtype((2, 3, 4), np.float32)
     np.testing.assert_array_equal(jax.jit(lambda x: jr.reduce(x, "sum", axes))(x), x.sum((0, 2)))

@@ -14,14 +14,20 @@ import jaxreduce as jr
 @st.composite
 def arrays(draw, shapes):
     """A background of one kind, with a few chosen values in it."""
-    dtype, shape, seed = draw(st.sampled_from(oracle.FLOATS)), draw(shapes), draw(st.integers(0, 999))
+    dtype, shape, seed = (
+        draw(st.sampled_from(oracle.FLOATS)),
+        draw(shapes),
+        draw(st.integers(0, 999)),
+    )
     info = jnp.finfo(dtype)
     kind = draw(st.sampled_from(["normal", "near one", "full range", "few values", "zeros"]))
     x = {
         "normal": lambda: data.normal(shape, dtype, seed),
         "near one": lambda: 1 + data.of_any_dtype(shape, np.float64, seed) * float(info.eps),
         "full range": lambda: data.full_range(shape, dtype, seed),
-        "few values": lambda: data.generator(seed).choice(data.cancelling(5, 0, dtype, seed), shape),
+        "few values": lambda: data.generator(seed).choice(
+            data.cancelling(5, 0, dtype, seed), shape
+        ),
         "zeros": lambda: np.zeros(shape),
     }[kind]()
     x = np.array(x, dtype)
@@ -33,7 +39,9 @@ def arrays(draw, shapes):
 
 
 SIZES = st.one_of(st.integers(0, 9), st.integers(10, 300))
-SHAPES = st.lists(SIZES, max_size=4).map(tuple).filter(lambda s: np.prod([n or 1 for n in s]) <= 3000)
+SHAPES = (
+    st.lists(SIZES, max_size=4).map(tuple).filter(lambda s: np.prod([n or 1 for n in s]) <= 3000)
+)
 
 
 @st.composite
@@ -60,10 +68,16 @@ def test_close_reductions(kernels, name, case):
 def test_extremes(kernels, case):
     x, axes, where = case
     expected = [oracle.doubles(row).max(initial=-np.inf) for row in slices(x, axes, where)]
-    np.testing.assert_array_equal(oracle.doubles(jr.max(x, axes, initial=-np.inf, where=where)), expected)
+    np.testing.assert_array_equal(
+        oracle.doubles(jr.max(x, axes, initial=-np.inf, where=where)), expected
+    )
 
 
-@given(arrays(st.tuples(st.integers(0, 300), st.sampled_from([1, 2, 17]))), st.integers(1, 40), st.booleans())
+@given(
+    arrays(st.tuples(st.integers(0, 300), st.sampled_from([1, 2, 17]))),
+    st.integers(1, 40),
+    st.booleans(),
+)
 def test_segment_sums(kernels, x, segments, in_order):
     ids = data.generator(segments).integers(-1, segments + 1, len(x))
     ids = np.sort(ids) if in_order else ids

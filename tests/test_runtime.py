@@ -28,7 +28,10 @@ REFUSED_IMPORT = """
 
 
 def test_an_unknown_instruction_set_is_refused_and_jax_works_on():
-    assert re.fullmatch("JAXREDUCE_ISA is 'sse9'. Set it to .*\n3.0", processes.run(REFUSED_IMPORT, JAXREDUCE_ISA="sse9"))
+    assert re.fullmatch(
+        "JAXREDUCE_ISA is 'sse9'. Set it to .*\n3.0",
+        processes.run(REFUSED_IMPORT, JAXREDUCE_ISA="sse9"),
+    )
 
 
 def test_an_old_jaxlib_is_refused_and_jax_works_on():
@@ -38,13 +41,17 @@ def test_an_old_jaxlib_is_refused_and_jax_works_on():
 
 @pytest.mark.parametrize(("cap", "most"), [("baseline", 1), ("avx2", 2), ("avx512", 3)])
 def test_the_instruction_set_is_capped(cap, most):
-    chosen = processes.run("from jaxreduce import _cpu; print(_cpu.instruction_set())", JAXREDUCE_ISA=cap)
+    chosen = processes.run(
+        "from jaxreduce import _cpu; print(_cpu.instruction_set())", JAXREDUCE_ISA=cap
+    )
     assert chosen == _cpu.available_instruction_sets()[:most][-1]
 
 
 def test_self_check():
     output = processes.run("import runpy; runpy.run_module('jaxreduce', run_name='__main__')")
-    assert re.search(rf"jax +{jax.__version__}.*instruction set.*CUDA.*self-check +passed", output, re.S)
+    assert re.search(
+        rf"jax +{jax.__version__}.*instruction set.*CUDA.*self-check +passed", output, re.S
+    )
 
 
 def test_bits_do_not_depend_on_threads_and_one_core_does_not_deadlock():
@@ -54,14 +61,19 @@ def test_bits_do_not_depend_on_threads_and_one_core_does_not_deadlock():
         import data, jaxreduce as jr
         x, ids = 1 + data.normal((1500, 1000)) / 100, np.arange(1500) * 7 % 3
         functions = [jr.prod, jr.logsumexp, jr.var, jr.l3_norm, lambda *v: jr.sum(*v, exact=False)]
-        run = jax.jit(lambda x: [f(x, axis) for f in functions for axis in (None, 0, 1)] + [jr.segment_prod(x, ids, 3)])
+        functions.append(lambda x, _: jr.segment_prod(x, ids, 3))
+        run = jax.jit(lambda x: [f(x, axis) for f in functions for axis in (None, 0, 1)])
         print(hashlib.sha256(b"".join(np.asarray(v).tobytes() for v in run(x))).hexdigest())
     """
-    runs = [processes.start(code, cores, NPROC=str(pool)) for cores, pool in ((1, 1), (2, 2), (2, 7))]
+    runs = [
+        processes.start(code, cores, NPROC=str(pool)) for cores, pool in ((1, 1), (2, 2), (2, 7))
+    ]
     assert len({processes.finish(run) for run in runs}) == 1
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((4_000_000,), 0), ((500_000, 8), 1), ((1000, 4000), 0)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((4_000_000,), 0), ((500_000, 8), 1), ((1000, 4000), 0)], ids=str
+)
 def test_large_inputs_are_threaded_and_small_ones_are_not(shape, axis):
     def tasks(x):
         before = _cpu.counters()["tasks"]
@@ -75,11 +87,22 @@ def test_large_inputs_are_threaded_and_small_ones_are_not(shape, axis):
 
 def test_many_python_threads():
     arrays = [data.of_any_dtype((600, 1000), np.float32, seed) for seed in range(32)]
-    run = jax.jit(lambda x: (jr.sum(x), jr.sum(x, 0), jr.max(x, 1), jr.segment_sum(x, np.arange(600) % 2, 2)[0]))
+    run = jax.jit(
+        lambda x: (
+            jr.sum(x),
+            jr.sum(x, 0),
+            jr.max(x, 1),
+            jr.segment_sum(x, np.arange(600) % 2, 2)[0],
+        )
+    )
     with concurrent.futures.ThreadPoolExecutor(32) as pool:
-        results = list(pool.map(lambda x: [jax.block_until_ready(run(x)) for _ in range(5)][-1], arrays))
+        results = list(
+            pool.map(lambda x: [jax.block_until_ready(run(x)) for _ in range(5)][-1], arrays)
+        )
     for x, result in zip(arrays, results, strict=True):
-        jax.tree.map(np.testing.assert_array_equal, result, (x.sum(), x.sum(0), x.max(1), x[::2].sum(0)))
+        jax.tree.map(
+            np.testing.assert_array_equal, result, (x.sum(), x.sum(0), x.max(1), x[::2].sum(0))
+        )
 
 
 @pytest.mark.parametrize("rows", [3, 2000])
@@ -100,7 +123,9 @@ def test_the_floating_point_state_is_put_back(rows):
 
 
 @pytest.mark.parametrize(
-    ("shape", "axis"), [((1 << 21,), 0), ((512, 4096), 0), ((32, 65_536), 0), ((700_000, 3), 0), ((700_000, 3), 1)], ids=str
+    ("shape", "axis"),
+    [((1 << 21,), 0), ((512, 4096), 0), ((32, 65_536), 0), ((700_000, 3), 0), ((700_000, 3), 1)],
+    ids=str,
 )
 @pytest.mark.parametrize("name", ["sum", "l2_norm", "var"])
 def test_scratch_stays_within_the_limit(x64, name, shape, axis):
@@ -108,7 +133,10 @@ def test_scratch_stays_within_the_limit(x64, name, shape, axis):
     program = compiled(lambda x: getattr(jr, name)(x, axis), x)
     _cpu.counters()
     program(x).block_until_ready()
-    assert _cpu.counters()["largest_heap"] + program.memory_analysis().temp_size_in_bytes <= x.nbytes / 100 + 2**20
+    assert (
+        _cpu.counters()["largest_heap"] + program.memory_analysis().temp_size_in_bytes
+        <= x.nbytes / 100 + 2**20
+    )
 
 
 def test_memory_does_not_grow_over_many_calls():
@@ -135,7 +163,7 @@ def test_memory_does_not_grow_over_many_calls():
 def test_a_failed_allocation_is_an_error():
     output = processes.run("""
         import resource, jaxreduce as jr
-        x, ids = jnp.ones(1 << 26, jnp.int8), (jnp.arange(1 << 26, dtype=jnp.int32) % 3).astype(jnp.int8)
+        x, ids = jnp.ones(1 << 26, jnp.int8), (jnp.arange(1 << 26) % 3).astype(jnp.int8)
         run = jax.jit(lambda x, ids: jr.segment_sum(x, ids, 3))
         run(x, ids).block_until_ready()
         size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
@@ -158,10 +186,17 @@ def test_more_than_two_billion_elements(x64):
     assert (kept[size - 2], kept[-1], kept[0], kept[2**31], kept.min()) == (7, 2, 2, 2, 2)
 
 
-@pytest.mark.skipif("avx2" not in _cpu.available_instruction_sets(), reason="needs x86-64 with AVX2")
+@pytest.mark.skipif(
+    "avx2" not in _cpu.available_instruction_sets(), reason="needs x86-64 with AVX2"
+)
 def test_wide_instructions_stay_in_their_namespaces():
     """If the linker shared one of these functions, it would crash older machines."""
-    listing = subprocess.run(["objdump", "-d", "--no-show-raw-insn", _cpu.__file__], capture_output=True, text=True, check=True)
+    listing = subprocess.run(
+        ["objdump", "-d", "--no-show-raw-insn", _cpu.__file__],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
     functions = re.split(r"\n(?=[0-9a-f]+ <)", listing.stdout)
     wide = [f.partition("\n")[0] for f in functions if re.search(r":\tv[a-z]+.*%[xyz]mm", f)]
     assert wide

@@ -38,8 +38,16 @@ every_kind = pytest.mark.parametrize("kind", ["sorted", "uniform", "skewed"])
 @pytest.mark.parametrize(
     ("rows", "width", "segments"),
     [
-        (50, 1, 200), (9000, 1, 3000), (200_000, 1, 7), (600_000, 1, 70_000), (9000, 3, 700), (9000, 3, 5),
-        (700, 9, 100), (3000, 64, 300), (9000, 70, 3), (90, 2100, 40),
+        (50, 1, 200),
+        (9000, 1, 3000),
+        (200_000, 1, 7),
+        (600_000, 1, 70_000),
+        (9000, 3, 700),
+        (9000, 3, 5),
+        (700, 9, 100),
+        (3000, 64, 300),
+        (9000, 70, 3),
+        (90, 2100, 40),
     ],
 )
 def test_every_row_reaches_its_segment(kernels, kind, rows, width, segments):
@@ -56,9 +64,14 @@ def test_every_row_reaches_its_segment(kernels, kind, rows, width, segments):
 
 @every_kind
 @pytest.mark.parametrize("dtype", oracle.FLOATS, ids=str)
-@pytest.mark.parametrize(("rows", "width", "segments"), [(300, 1, 70), (2000, 1, 3), (150, 3, 30), (200, 20, 4)])
+@pytest.mark.parametrize(
+    ("rows", "width", "segments"), [(300, 1, 70), (2000, 1, 3), (150, 3, 30), (200, 20, 4)]
+)
 def test_promises(kernels, kind, dtype, rows, width, segments):
-    ids, near_one = make_ids(kind, rows, segments), (1 + data.normal((rows, width)) / 8).astype(dtype)
+    ids, near_one = (
+        make_ids(kind, rows, segments),
+        (1 + data.normal((rows, width)) / 8).astype(dtype),
+    )
     hard = data.full_range((rows, width), dtype)
     for s in range(segments):
         if (ids == s).sum() > 2:
@@ -66,26 +79,40 @@ def test_promises(kernels, kind, dtype, rows, width, segments):
     for x in (near_one, hard):
         terms = grouped(x, ids, segments)
         assert_keeps_promise("sum", jr.segment_sum(x, ids, segments), terms)
-        assert_rounded(jr.segment_mean(x, ids, segments), [oracle.exact_mean(t) if len(t) else 0.0 for t in terms])
+        assert_rounded(
+            jr.segment_mean(x, ids, segments),
+            [oracle.exact_mean(t) if len(t) else 0.0 for t in terms],
+        )
     terms = grouped(near_one, ids, segments)
     assert_keeps_promise("prod", jr.segment_prod(near_one, ids, segments), terms)
     assert_keeps_promise("logsumexp", jr.segment_logsumexp(near_one, ids, segments), terms)
-    assert_same_bits(jr.segment_min(near_one, ids, segments), [oracle.doubles(t).min(initial=np.inf) for t in terms])
+    assert_same_bits(
+        jr.segment_min(near_one, ids, segments),
+        [oracle.doubles(t).min(initial=np.inf) for t in terms],
+    )
 
 
 @pytest.mark.parametrize("dtype", oracle.ALL, ids=str)
 @pytest.mark.parametrize("trailing", [(), (2, 5)], ids=str)
 def test_every_dtype(kernels, dtype, trailing):
-    x, ids = data.of_any_dtype((12, *trailing), dtype), np.array([0, 3, 3, 1, -1, 9, 0, 1, 3, 5, 5, 5])
+    x, ids = (
+        data.of_any_dtype((12, *trailing), dtype),
+        np.array([0, 3, 3, 1, -1, 9, 0, 1, 3, 5, 5, 5]),
+    )
     rows = [x[ids == s] for s in range(6)]
     for name in ("sum", "prod"):
         result = getattr(jr, f"segment_{name}")(x, ids, 6)
-        assert_array_equal(result, np.array([getattr(r, name)(0, dtype) for r in rows]), strict=True)
+        assert_array_equal(
+            result, np.array([getattr(r, name)(0, dtype) for r in rows]), strict=True
+        )
     means = [r.astype(complex).mean(0) if len(r) else np.zeros(trailing) for r in rows]
     assert_allclose(np.asarray(jr.segment_mean(x, ids, 6)).astype(complex), means, 2**-7)
     if dtype.kind != "c":
         for name in ("min", "max"):
-            assert_same_bits(getattr(jr, f"segment_{name}")(x, ids, 6), getattr(jax.ops, f"segment_{name}")(x, ids, 6))
+            assert_same_bits(
+                getattr(jr, f"segment_{name}")(x, ids, 6),
+                getattr(jax.ops, f"segment_{name}")(x, ids, 6),
+            )
 
 
 @pytest.mark.parametrize("dtype", oracle.INTEGERS, ids=str)
@@ -98,9 +125,13 @@ def test_no_id_and_no_false_claim_does_harm(kernels, dtype, claim):
     for ids in (values, sorted(values)):
         for width in (1, 20):
             x = np.ones((len(ids), width), np.float32)
-            total, pull_back = jax.vjp(lambda x, ids=ids: jr.segment_sum(x, np.array(ids, dtype), 300, claim, claim), x)
+            total, pull_back = jax.vjp(
+                lambda x, ids=ids: jr.segment_sum(x, np.array(ids, dtype), 300, claim, claim), x
+            )
             assert_array_equal(total[:, 0], expected)
-            assert_array_equal(pull_back(jnp.ones_like(total))[0][:, 0], [0 <= v < 300 for v in ids])
+            assert_array_equal(
+                pull_back(jnp.ones_like(total))[0][:, 0], [0 <= v < 300 for v in ids]
+            )
 
 
 def test_shapes_and_modes():
@@ -116,7 +147,9 @@ def test_shapes_and_modes():
 
 def test_softmax():
     x, ids = np.float32([1000, 1001, -np.inf, 3, np.nan, -np.inf]), np.array([0, 0, 1, 2, -1, 2])
-    assert_allclose(jr.segment_softmax(x, ids, 4), [1 / (1 + np.e), 1 / (1 + 1 / np.e), 0, 1, 0, 0], 3e-7)
+    assert_allclose(
+        jr.segment_softmax(x, ids, 4), [1 / (1 + np.e), 1 / (1 + 1 / np.e), 0, 1, 0, 0], 3e-7
+    )
     gradient = jax.grad(lambda x: jr.segment_logsumexp(x, ids, 4).sum())(x)
     assert_allclose(gradient, jr.segment_softmax(x, ids, 4))
 
@@ -124,7 +157,9 @@ def test_softmax():
 IDS = np.array([2, 0, 2, -1, 0, 2, 7, 1])
 
 
-@pytest.mark.parametrize(("name", "dtype"), [(n, np.float64) for n in NAMES] + [(n, complex) for n in NAMES[:3]])
+@pytest.mark.parametrize(
+    ("name", "dtype"), [(n, np.float64) for n in NAMES] + [(n, complex) for n in NAMES[:3]]
+)
 def test_second_order(x64, name, dtype):
     function = jax.jit(lambda x: getattr(jr, f"segment_{name}")(x, IDS, 3))
     x = data.normal((8, 2), dtype)
@@ -145,11 +180,18 @@ def test_vmap_of_values_and_gradients(name, in_axes):
         return result, pull_back(jnp.ones_like(result).at[0].set(3))[0]
 
     batch = [data.normal((4, 8, 2)), np.stack([np.roll(IDS, i) for i in range(4)])]
-    batch = [np.stack([v[0]] * 4) if axis is None else v for v, axis in zip(batch, in_axes, strict=True)]
-    arguments = [v[0] if axis is None else np.moveaxis(v, 0, axis) for v, axis in zip(batch, in_axes, strict=True)]
+    batch = [
+        np.stack([v[0]] * 4) if axis is None else v for v, axis in zip(batch, in_axes, strict=True)
+    ]
+    arguments = [
+        v[0] if axis is None else np.moveaxis(v, 0, axis)
+        for v, axis in zip(batch, in_axes, strict=True)
+    ]
     one = jax.jit(with_gradient)
     expected = zip(*map(one, *batch), strict=True)
-    for actual, wanted in zip(jax.jit(jax.vmap(with_gradient, in_axes))(*arguments), expected, strict=True):
+    for actual, wanted in zip(
+        jax.jit(jax.vmap(with_gradient, in_axes))(*arguments), expected, strict=True
+    ):
         assert_allclose(actual, np.stack(wanted), 1e-6, 1e-7)
 
 
@@ -158,15 +200,24 @@ def test_vmap_of_values_and_gradients(name, in_axes):
 def test_take(x64, mode, axis):
     x, indices = data.of_any_dtype((3, 4, 2), np.float64), np.int8([[0, -1, 2], [-3, 100, -100]])
     for table in (x, x.astype(np.int16), x > 0):
-        assert_array_equal(jr.take(table, indices, axis, mode=mode), jnp.take(table, indices, axis, mode=mode), strict=True)
-    ours, theirs = (jax.grad(lambda x, m=m: jnp.sum(m.take(x, indices, axis, mode=mode, fill_value=1) ** 2))(x) for m in (jr, jnp))
+        assert_array_equal(
+            jr.take(table, indices, axis, mode=mode),
+            jnp.take(table, indices, axis, mode=mode),
+            strict=True,
+        )
+    ours, theirs = (
+        jax.grad(lambda x, m=m: jnp.sum(m.take(x, indices, axis, mode=mode, fill_value=1) ** 2))(x)
+        for m in (jr, jnp)
+    )
     assert_array_equal(ours, theirs)
     check_grads(lambda x: jr.take(x, indices, axis, mode=mode, fill_value=0) ** 2, (x,), 2)
 
 
 def test_gradient_of_take_is_exact():
     indices, cotangent = np.tile([0, -3, 0], 67), data.cancelling((201, 4), 0, np.float32)
-    (gradient,) = jax.vjp(lambda t: jr.take(t, indices, 0), np.ones((3, 4), np.float32))[1](cotangent)
+    (gradient,) = jax.vjp(lambda t: jr.take(t, indices, 0), np.ones((3, 4), np.float32))[1](
+        cotangent
+    )
     assert_keeps_promise("sum", gradient[0], cotangent.T)
 
 
@@ -178,7 +229,9 @@ def test_sharded_data(cpu, kind):
     @jax.jit
     def run(x, ids):
         def loss(x):
-            results = [getattr(jr, f"segment_{name}")(x, ids, 5) for name in NAMES] + [jr.take(x, ids, 0)]
+            results = [getattr(jr, f"segment_{name}")(x, ids, 5) for name in NAMES] + [
+                jr.take(x, ids, 0)
+            ]
             return sum(jr.sum_squares(v) for v in results), results
 
         return jax.grad(loss, has_aux=True)(x)

@@ -25,13 +25,17 @@ def test_nan_is_carried_from_every_position(kernels, dtype, length, axis):
 
 
 @pytest.mark.parametrize("dtype", [*oracle.INTEGERS, *FLOATS], ids=str)
-@pytest.mark.parametrize(("shape", "axis"), [s for s in data.LAYOUTS if np.ndim(s[1]) == 0], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "axis"), [s for s in data.LAYOUTS if np.ndim(s[1]) == 0], ids=str
+)
 def test_extremes_over_the_whole_range(kernels, dtype, shape, axis):
     if dtype in FLOATS:
         values = np.append(data.full_range(20, dtype), np.array([np.inf, -np.inf], dtype))
     else:
         info = np.iinfo(dtype)
-        values = np.array([info.min, info.min, info.min + 1, 0, 1, info.max // 2 + 1, info.max], dtype)
+        values = np.array(
+            [info.min, info.min, info.min + 1, 0, 1, info.max // 2 + 1, info.max], dtype
+        )
     x = data.generator().choice(values, shape)
     wide = x.astype(np.float64) if dtype in FLOATS else x
     for name in ("min", "max", "argmin", "argmax"):
@@ -79,9 +83,13 @@ def test_one_element_decides_any_and_all(kernels, dtype, axis):
 @pytest.mark.parametrize("dtype", oracle.INTEGERS, ids=str)
 def test_integers_wrap_around(kernels, dtype):
     info = np.iinfo(dtype)
-    x = data.generator().integers(info.min, info.max, (5, 300), dtype, endpoint=True) | dtype.type(1)
+    x = data.generator().integers(info.min, info.max, (5, 300), dtype, endpoint=True) | dtype.type(
+        1
+    )
     for result in (dtype, np.int64, np.uint8):
         assert_array_equal(jr.sum(x, 1, result), x.astype(result).sum(1, result))
         assert_array_equal(jr.prod(x, 1, result), x.astype(result).prod(1, result))
         assert_array_equal(jr.l1_norm(x, 1, dtype=result), abs(x.astype(result)).sum(1, result))
-        assert_array_equal(jr.sum_squares(x, 1, dtype=result), (x.astype(result) ** 2).sum(1, result))
+        assert_array_equal(
+            jr.sum_squares(x, 1, dtype=result), (x.astype(result) ** 2).sum(1, result)
+        )

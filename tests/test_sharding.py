@@ -19,7 +19,9 @@ import jaxreduce as jr
 from jaxreduce import _compat
 
 pytestmark = pytest.mark.usefixtures("cpu")
-either_mesh = pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])
+either_mesh = pytest.mark.parametrize(
+    "kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"]
+)
 
 
 def make_mesh(shape, kinds):
@@ -48,10 +50,27 @@ def test_exact_on_any_number_of_devices(x64, kind, devices, dtype):
 
 
 def everything(x, y, where, axis):
-    names = """sum nansum mean nanmean prod l1_norm l2_norm l3_norm sum_squares var nanstd mean_var
-    logsumexp softmax log_softmax""".split()
+    names = [
+        "sum",
+        "nansum",
+        "mean",
+        "nanmean",
+        "prod",
+        "l1_norm",
+        "l2_norm",
+        "l3_norm",
+        "sum_squares",
+        "var",
+        "nanstd",
+        "mean_var",
+        "logsumexp",
+        "softmax",
+        "log_softmax",
+    ]
     found = {name: getattr(jr, name)(x, axis, where=where) for name in names}
-    found |= {name: getattr(jr, name)(x, axis, where=where, initial=1.25) for name in ("max", "nanmin")}
+    found |= {
+        name: getattr(jr, name)(x, axis, where=where, initial=1.25) for name in ("max", "nanmin")
+    }
     found |= {f"{f.__name__} initial": f(x, axis, initial=3) for f in (jr.sum, jr.prod)}
     found["distance"] = jr.squared_distance(x, y, axis)
     found["weighted"] = jr.logsumexp(x, axis, y)
@@ -70,7 +89,9 @@ def discrete(x, axis):
 
 
 @either_mesh
-@pytest.mark.parametrize(("spec", "axis"), [(("a", "b"), 0), ((None, ("a", "b")), 1), (("b", "a"), None)], ids=str)
+@pytest.mark.parametrize(
+    ("spec", "axis"), [(("a", "b"), 0), ((None, ("a", "b")), 1), (("b", "a"), None)], ids=str
+)
 def test_every_function_and_its_gradient(kind, spec, axis):
     x, y = (1 + data.normal((16, 24), seed=seed) / 16 for seed in (0, 1))
     where = data.mask((16, 24))
@@ -131,10 +152,13 @@ def test_uneven_shards(rows):
     assert position == x.argmax()
 
 
-def test_a_mesh_axis_that_a_reshape_splits():
-    x = data.normal((16, 50))
-    result = jax.jit(lambda x: jr.sum(x.reshape(2, 8, 50), 1))(put(x, make_mesh((8,), AxisType.Auto), "a"))
-    assert_keeps_promise("sum", result, slices(x.reshape(2, 8, 50), 1))
+@pytest.mark.filterwarnings("ignore:jaxreduce cannot partition")
+@pytest.mark.parametrize(("devices", "outer"), [(8, 2), (6, 2), (6, 3)])
+def test_a_mesh_axis_that_a_reshape_splits(devices, outer):
+    x = data.normal((96, 50))
+    sharded = put(x, make_mesh((devices,), AxisType.Auto), "a")
+    result = jax.jit(lambda x: jr.sum(x.reshape(outer, -1, 50), 1))(sharded)
+    assert_keeps_promise("sum", result, slices(x.reshape(outer, -1, 50), 1))
 
 
 @either_mesh
@@ -148,23 +172,31 @@ def test_under_vmap_scan_and_checkpoint(kind):
     x, mesh = data.normal((3, 32, 8)) / 16, make_mesh((2, 4), kind)
     expected = run(x)
     with jax.set_mesh(mesh):
-        jax.tree.map(functools.partial(assert_allclose, rtol=1e-5), run(put(x, mesh, None, "a", "b")), expected)
+        jax.tree.map(
+            functools.partial(assert_allclose, rtol=1e-5),
+            run(put(x, mesh, None, "a", "b")),
+            expected,
+        )
 
 
-@pytest.mark.parametrize("kinds", [(AxisType.Explicit, AxisType.Auto), (AxisType.Auto,) * 2, (AxisType.Explicit,) * 2], ids=str)
+@pytest.mark.parametrize(
+    "kinds",
+    [(AxisType.Explicit, AxisType.Auto), (AxisType.Auto,) * 2, (AxisType.Explicit,) * 2],
+    ids=str,
+)
 def test_mixed_and_partly_manual_meshes(kinds):
     x, mesh = data.cancelling((64, 32), 0, np.float32), make_mesh((2, 4), kinds)
     sharded = put(x, mesh, "a", "b")
     with jax.set_mesh(mesh):
         assert_keeps_promise("sum", jax.jit(jr.sum)(sharded), [x])
-        manual = jax.shard_map(lambda v: jr.sum(v, axis_name="a"), axis_names={"a"}, in_specs=P("a"), out_specs=P())
+        manual = jax.shard_map(
+            lambda v: jr.sum(v, axis_name="a"), axis_names={"a"}, in_specs=P("a"), out_specs=P()
+        )
         assert_keeps_promise("sum", jax.jit(manual)(sharded), [x])
 
 
 def test_without_the_private_hook_the_answer_is_right(monkeypatch):
-    from jax._src import dispatch
-
-    monkeypatch.setattr(dispatch, "prim_requires_devices_during_lowering", set())
+    monkeypatch.setattr(_compat, "_NEEDS_DEVICES", None)
     _compat._warn_of_gather.cache_clear()
     x = data.cancelling((88, 3), 0, np.float32)
     with pytest.warns(RuntimeWarning, match="gathered"):
@@ -174,13 +206,18 @@ def test_without_the_private_hook_the_answer_is_right(monkeypatch):
 
 def mapped(function, devices, out_specs, check_vma=True):
     mesh = make_mesh((devices,), AxisType.Auto)
-    return jax.shard_map(function, mesh=mesh, in_specs=P("a"), out_specs=out_specs, check_vma=check_vma)
+    return jax.shard_map(
+        function, mesh=mesh, in_specs=P("a"), out_specs=out_specs, check_vma=check_vma
+    )
 
 
 @pytest.mark.parametrize("devices", [1, 3, 8])
 @pytest.mark.parametrize("dtype", oracle.FLOATS, ids=str)
 def test_psum_and_pmean(x64, devices, dtype):
-    tree = {"w": data.cancelling((devices, 5, 7), 0, dtype), "b": data.full_range((devices,), dtype)}
+    tree = {
+        "w": data.cancelling((devices, 5, 7), 0, dtype),
+        "b": data.full_range((devices,), dtype),
+    }
     run = mapped(lambda t: (jr.psum(t, "a"), jr.pmean(t, "a")), devices, P())
     for name, results in zip(("sum", "mean"), jax.jit(run)(tree), strict=True):
         for key, x in tree.items():
@@ -188,9 +225,16 @@ def test_psum_and_pmean(x64, devices, dtype):
 
 
 def test_psum_of_integers_and_constants():
-    run = mapped(lambda x: (jr.psum(x, "a"), jr.psum(x > 2, "a"), jr.psum(1, "a"), jr.pmean(x, "a")), 8, P())
+    run = mapped(
+        lambda x: (jr.psum(x, "a"), jr.psum(x > 2, "a"), jr.psum(1, "a"), jr.pmean(x, "a")), 8, P()
+    )
     results = jax.jit(run)(np.arange(8, dtype=np.int8))
-    assert [(r.dtype, r.item()) for r in results] == [("int8", 28), ("int32", 5), ("int32", 8), ("float32", 3.5)]
+    assert [(r.dtype, r.item()) for r in results] == [
+        ("int8", 28),
+        ("int32", 5),
+        ("int32", 8),
+        ("float32", 3.5),
+    ]
 
 
 def test_psum_keeps_its_temporaries_small():
@@ -210,7 +254,9 @@ def test_axis_name_rounds_once_and_counts_initial_once(rows):
     assert_keeps_promise("mean", mean, slices(x, 0, where))
     batched = [v.reshape(8, -1, 9) for v in (x, where)]
     for transform in (jax.vmap, functools.partial(jax.pmap, backend="cpu")):
-        for result, expected in zip(transform(run, axis_name="a")(*batched), (total, mean), strict=True):
+        for result, expected in zip(
+            transform(run, axis_name="a")(*batched), (total, mean), strict=True
+        ):
             assert_same_bits(result, np.broadcast_to(expected, (8, 9)))
 
 
@@ -218,14 +264,18 @@ def test_axis_name_rounds_once_and_counts_initial_once(rows):
 def test_gradients_inside_shard_map(check_vma):
     def local(x, shift):
         mean = jr.mean(x * shift, 0, where=x > -1, axis_name="a")
-        return jr.sum(jr.l2_norm(x - mean, 1), initial=shift, axis_name="a") + jr.psum(jr.max(x), "a")
+        return jr.sum(jr.l2_norm(x - mean, 1), initial=shift, axis_name="a") + jr.psum(
+            jr.max(x), "a"
+        )
 
     def whole(x, shift):
         mean = jnp.mean(x * shift, 0, where=x > -1)
         return jnp.linalg.norm(x - mean, axis=1).sum() + shift + x.reshape(4, -1).max(1).sum()
 
     mesh, x = make_mesh((4,), AxisType.Auto), data.normal((32, 6))
-    run = jax.shard_map(local, mesh=mesh, in_specs=(P("a"), P()), out_specs=P(), check_vma=check_vma)
+    run = jax.shard_map(
+        local, mesh=mesh, in_specs=(P("a"), P()), out_specs=P(), check_vma=check_vma
+    )
     actual, expected = (jax.jit(jax.value_and_grad(f, (0, 1)))(x, 0.75) for f in (run, whole))
     jax.tree.map(lambda a, b: assert_allclose(a, b, 1e-5, 1e-5), actual, expected)
 

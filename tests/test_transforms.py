@@ -20,14 +20,20 @@ def unbatched(x, axis, i):
 
 @pytest.mark.parametrize("name", ["sum", "prod", "max"])
 @pytest.mark.parametrize(
-    "in_axes", [a for a in itertools.product([None, 0, 1, 2], [None, 0, 2], [None, 0]) if a != (None,) * 3], ids=str
+    "in_axes",
+    [a for a in itertools.product([None, 0, 1, 2], [None, 0, 2], [None, 0]) if a != (None,) * 3],
+    ids=str,
 )
 def test_vmap_over_any_operands(name, in_axes):
     def with_batch(shape, axis):
         return shape if axis is None else (*shape[:axis], 5, *shape[axis:])
 
     shapes = [with_batch(s, axis) for s, axis in zip([(20, 6), (20, 6), ()], in_axes, strict=True)]
-    arguments = [data.of_any_dtype(shapes[0], np.float32), data.mask(shapes[1]), data.of_any_dtype(shapes[2], np.float32, 3)]
+    arguments = [
+        data.of_any_dtype(shapes[0], np.float32),
+        data.mask(shapes[1]),
+        data.of_any_dtype(shapes[2], np.float32, 3),
+    ]
 
     def reduce(module, x, where, initial):
         return getattr(module, name)(x, 1, where=where, initial=initial)
@@ -54,7 +60,20 @@ def test_nested_vmap_makes_no_transposed_copy(kernels, in_axes, axis):
 
 @pytest.mark.parametrize(
     "name",
-    "mean nansum logsumexp l2_norm l3_norm sum_squares var argmax all count_nonzero softmax prod".split(),
+    [
+        "mean",
+        "nansum",
+        "logsumexp",
+        "l2_norm",
+        "l3_norm",
+        "sum_squares",
+        "var",
+        "argmax",
+        "all",
+        "count_nonzero",
+        "softmax",
+        "prod",
+    ],
 )
 def test_vmap_matches_a_loop(name):
     function, x = getattr(jr, name), data.normal((4, 5, 6))
@@ -92,7 +111,11 @@ BROADCASTING = {
     "vecdot": (jr.vecdot, SQUARE, ROW),
     "logsumexp": (lambda x, w: jr.logsumexp(x, 1, w), SQUARE, ROW),
     "unmapped": (jax.vmap(jr.squared_distance, (0, None)), SQUARE, ROW),
-    "pairwise distance": (lambda a, b: jr.squared_distance(a[:, None], b[None], -1), POINTS, POINTS),
+    "pairwise distance": (
+        lambda a, b: jr.squared_distance(a[:, None], b[None], -1),
+        POINTS,
+        POINTS,
+    ),
     "pairwise vecdot": (lambda a, b: jr.vecdot(a[:, None], b[None]), POINTS, POINTS),
 }
 

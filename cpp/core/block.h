@@ -5,7 +5,8 @@
 
 namespace jaxreduce::inline JR_TARGET {
 
-// `Block` supplies size, raw, valid, peek_each and kGuarded: whether any term can be invalid.
+// `Block` supplies size, raw, valid, visit_each, peek_each and kGuarded: whether any term can be
+// invalid.
 template <class Block, class T>
 struct BlockReading {
   JR_INLINE Lanes<T> get(int i, Lanes<T> fill, int role = kFirst) const {
@@ -30,14 +31,14 @@ struct BlockReading {
     }
   }
 
-  JR_INLINE F64 count() const {
-    if constexpr (Block::kGuarded) {
-      Lanes<IntOf<T>> count(0);
-      self().peek_each([&](int i) JR_LAMBDA { count = select(self().valid(i), count + 1, count); });
-      return cast<double>(cast<int32_t>(count));
-    } else {
-      return F64(self().size());
-    }
+  template <class Visit>
+  JR_INLINE F64 for_each(Visit visit) const {
+    Lanes<IntOf<T>> count(0);
+    self().visit_each([&](int i) JR_LAMBDA {
+      if constexpr (Block::kGuarded) count = select(self().valid(i), count + 1, count);
+      visit(i);
+    });
+    return Block::kGuarded ? cast<double>(cast<int32_t>(count)) : F64(self().size());
   }
 
  private:

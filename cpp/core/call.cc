@@ -99,7 +99,8 @@ void build_plan(const Buffer* const (&buffers)[kRoles], const Call& call, Proble
             "axes must be in range and strictly increasing");
   }
   const bool permuted = call.orders.size() > 0;
-  require(!permuted || call.orders.size() == kRoles * rank, "orders must be empty, or 3 * rank long");
+  require(!permuted || call.orders.size() == kRoles * rank,
+          "orders must be empty, or 3 * rank long");
   AxisWalker walkers[kRoles];
   for (int role = 0; role < kRoles; ++role) {
     if (!buffers[role]) continue;
@@ -249,17 +250,23 @@ const Signature& decode(const Call& call, Stage stage, const Registry& registry,
   return *reducer;
 }
 
-const Signature& decode_segments(std::string_view op, const ffi::RemainingArgs& args, const ffi::RemainingRets& rets, size_t ret_count, const Registry& registry, SegmentProblem& problem) {
+const Signature& decode_segments(std::string_view op, const ffi::RemainingArgs& args,
+                                 const ffi::RemainingRets& rets, size_t ret_count,
+                                 const Registry& registry, SegmentProblem& problem) {
   Problem& columns = problem.columns;
   const Signature& reducer = find_reducer(registry, op, columns);
   const Buffer data = argument(args, 0), ids = argument(args, 1), first = result(rets, 0);
   const bool pair = columns.options.complex == Complex::kAsPair;
-  require((pair || reducer.operands == 1) && !(data.complex && columns.options.complex == Complex::kBothParts) && !op.starts_with("arg") && !op.starts_with("unsigned_arg"),
+  require((pair || reducer.operands == 1) &&
+              !(data.complex && columns.options.complex == Complex::kBothParts) &&
+              !op.starts_with("arg") && !op.starts_with("unsigned_arg"),
           "this reduction has no segment form");
   require(data.shape.size() == 2 && first.shape.size() == 2 && first.shape[1] == data.shape[1],
           "the data and the results must be matrices of one width");
-  require(!is_float(ids.dtype) && ids.size == data.shape[0], "there must be an integer id for each row");
-  require(std::max(ids.size, first.shape[0]) <= kMaxSegmentRows, "there are too many rows or segments");
+  require(!is_float(ids.dtype) && ids.size == data.shape[0],
+          "there must be an integer id for each row");
+  require(std::max(ids.size, first.shape[0]) <= kMaxSegmentRows,
+          "there are too many rows or segments");
   read_first(data, reducer, columns);
   problem.ids = {ids.data, ids.dtype, ids.size};
   problem.rows = ids.size;

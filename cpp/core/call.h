@@ -50,7 +50,8 @@ auto bind_segments(Binding binding) {
 }
 
 inline void require(bool condition, const char* expectation) {
-  if (!condition) [[unlikely]] throw std::invalid_argument(expectation);
+  if (!condition) [[unlikely]]
+    throw std::invalid_argument(expectation);
 }
 
 // An FFI buffer, with a complex one seen as twice as many reals.
@@ -69,7 +70,9 @@ Buffer result(const ffi::RemainingRets& rets, size_t index);
 
 // Both fill `problem` and return its reducer, or throw std::invalid_argument.
 const Signature& decode(const Call& call, Stage stage, const Registry& registry, Problem& problem);
-const Signature& decode_segments(std::string_view op, const ffi::RemainingArgs& args, const ffi::RemainingRets& rets, size_t ret_count, const Registry& registry, SegmentProblem& problem);
+const Signature& decode_segments(std::string_view op, const ffi::RemainingArgs& args,
+                                 const ffi::RemainingRets& rets, size_t ret_count,
+                                 const Registry& registry, SegmentProblem& problem);
 
 // Runs a handler's body, and turns what it throws into an error for XLA.
 template <class Body>

@@ -9,7 +9,19 @@
 namespace jaxreduce {
 
 enum class DType : uint8_t {
-  kBool, kI8, kI16, kI32, kI64, kU8, kU16, kU32, kU64, kF16, kBF16, kF32, kF64
+  kBool,
+  kI8,
+  kI16,
+  kI32,
+  kI64,
+  kU8,
+  kU16,
+  kU32,
+  kU64,
+  kF16,
+  kBF16,
+  kF32,
+  kF64
 };
 
 struct Float16 {
@@ -51,7 +63,10 @@ JR_INLINE constexpr int size_of(DType dtype) {
 // Calls `visit` with the Tag of an unsigned integer of this size.
 template <class Visit>
 JR_INLINE constexpr auto visit_size(int bytes, Visit&& visit) {
-  return bytes == 1 ? visit(Tag<uint8_t>{}) : bytes == 2 ? visit(Tag<uint16_t>{}) : bytes == 4 ? visit(Tag<uint32_t>{}) : visit(Tag<uint64_t>{});
+  return bytes == 1   ? visit(Tag<uint8_t>{})
+         : bytes == 2 ? visit(Tag<uint16_t>{})
+         : bytes == 4 ? visit(Tag<uint32_t>{})
+                      : visit(Tag<uint64_t>{});
 }
 
 JR_INLINE constexpr bool is_float(DType dtype) { return dtype >= DType::kF16; }

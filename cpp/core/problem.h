@@ -19,18 +19,18 @@ enum class Complex : uint8_t {
 // The run-time variations of a reducer. They cost a branch or an XOR, and save a compilation.
 struct Options {
   Complex complex = Complex::kRejected;
-  bool divide = false;       // by the number of terms, less `ddof`
+  bool divide = false;         // by the number of terms, less `ddof`
   bool empty_is_zero = false;  // and not NaN, when dividing
-  bool root = false;         // of the power that the reducer sums
-  bool lowest = false;       // select the least, or test for all
-  bool is_unsigned = false;  // the integer terms are unsigned
-  bool truth = false;        // read each element as `x != 0`
+  bool root = false;           // of the power that the reducer sums
+  bool lowest = false;         // select the least, or test for all
+  bool is_unsigned = false;    // the integer terms are unsigned
+  bool truth = false;          // read each element as `x != 0`
 
   // Set for each call.
   FloatFormat format = format_of(DType::kF64);  // of the first result
   double ddof = 0;
   double elements_per_term = 1;  // a half where both parts of a complex element are terms
-  bool wants_parts = false;  // whether any result after the first is stored
+  bool wants_parts = false;      // whether any result after the first is stored
 };
 
 struct Operand {

@@ -12,8 +12,10 @@
 #define JR_DECLARE_FAMILY(family) void add_##family##_kernels(Registry& registry);
 #define JR_ADD_FAMILY(family) add_##family##_kernels(registry);
 #define JR_DEFINE_FAMILY(family, Compiled) JR_DEFINE_EXPANDED_FAMILY(family, Compiled)
-#define JR_DEFINE_EXPANDED_FAMILY(family, Compiled) \
-  void add_##family##_kernels(Registry& registry) { register_##family(Registrar<Compiled>{registry}); }
+#define JR_DEFINE_EXPANDED_FAMILY(family, Compiled)   \
+  void add_##family##_kernels(Registry& registry) {   \
+    register_##family(Registrar<Compiled>{registry}); \
+  }
 
 namespace jaxreduce {
 
@@ -34,9 +36,12 @@ constexpr Signature signature_of() {
   if constexpr (!std::is_void_v<typename Reducer::Fallback>) {
     fallback = &Compiled<typename Reducer::Fallback>::kValue;
   }
-  return {kDTypeOf<typename Reducer::Input>, kDTypeOf<typename Reducer::Output>,
-          Reducer::kOperands, Reducer::kOutputs,
-          sizeof(typename Reducer::State) / Reducer::kLanesPerState, fallback};
+  return {kDTypeOf<typename Reducer::Input>,
+          kDTypeOf<typename Reducer::Output>,
+          Reducer::kOperands,
+          Reducer::kOutputs,
+          sizeof(typename Reducer::State) / Reducer::kLanesPerState,
+          fallback};
 }
 
 struct Reduction {

@@ -5,20 +5,20 @@
 
 namespace jaxreduce {
 
-#define JR_INSTRUCTION_SET(target)                                    \
-  namespace target {                                                  \
-  extern const cpu::Staging kStaging;                                 \
-  JR_FOR_EACH_FAMILY(JR_DECLARE_FAMILY)                               \
-  static const cpu::InstructionSet* build() {                         \
-    auto* set = new cpu::InstructionSet{#target, &kStaging, {}};      \
-    Registry& registry = set->registry; \
-    JR_FOR_EACH_FAMILY(JR_ADD_FAMILY)                                 \
-    return set;                                                       \
-  }                                                                   \
+#define JR_INSTRUCTION_SET(target)                               \
+  namespace target {                                             \
+  extern const cpu::Staging kStaging;                            \
+  JR_FOR_EACH_FAMILY(JR_DECLARE_FAMILY)                          \
+  static const cpu::InstructionSet* build() {                    \
+    auto* set = new cpu::InstructionSet{#target, &kStaging, {}}; \
+    Registry& registry = set->registry;                          \
+    JR_FOR_EACH_FAMILY(JR_ADD_FAMILY)                            \
+    return set;                                                  \
+  }                                                              \
   }
 
 JR_INSTRUCTION_SET(baseline)
-#ifdef __x86_64__
+#ifdef JR_HAS_AVX
 JR_INSTRUCTION_SET(avx2)
 JR_INSTRUCTION_SET(avx512)
 #endif
@@ -30,7 +30,7 @@ namespace {
 const std::vector<const InstructionSet*>& supported() {
   static const auto* const sets = [] {
     auto* found = new std::vector{baseline::build()};
-#ifdef __x86_64__
+#ifdef JR_HAS_AVX
     // Every processor with these has F16C and BMI2 as well.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
       found->push_back(avx2::build());

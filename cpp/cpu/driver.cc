@@ -47,7 +47,8 @@ class Driver {
     const auto task = [&](int64_t index) {
       Workspace workspace(staging_);
       const int64_t first = index * schedule.tiles_per_task;
-      run_tiles(tiles, {first, std::min(first + schedule.tiles_per_task, tiles.count())}, workspace);
+      run_tiles(tiles, {first, std::min(first + schedule.tiles_per_task, tiles.count())},
+                workspace);
     };
     const int64_t tasks = ceil_div(tiles.count(), schedule.tiles_per_task);
     if (tasks == 1) return task(0);
@@ -100,7 +101,8 @@ class Driver {
       const int count = tiles[index].size();
       Tile tile(problem_, kernel_, workspace, count);
       tile.copy(saved(index, 0), tile.states(), count);
-      for (int64_t split = 1; split < schedule.splits; ++split) tile.merge(saved(index, split), count);
+      for (int64_t split = 1; split < schedule.splits; ++split)
+        tile.merge(saved(index, split), count);
       deliver(tile, tiles[index], [&](Range range) {
         if (undecided.empty() || undecided.back().end != range.begin) undecided.push_back(range);
         undecided.back().end = range.end;
@@ -168,11 +170,8 @@ void combine_states(const Problem& problem, const Kernel& kernel, const Staging&
     for (int64_t first = task * kTilesPerTask * tile_size; first < end; first += tile_size) {
       const int count = std::min<int64_t>(tile_size, end - first);
       Tile tile(problem, kernel, workspace, count);
-      tile.clear();
-      for (int64_t part = 0; part < exchange.parts; ++part) {
-        tile.merge_packed(exchange.states + (part * exchange.count + first) * exchange.pitch,
-                          exchange.pitch, count);
-      }
+      tile.unpack(exchange.states + first * exchange.pitch, exchange.pitch, exchange.parts,
+                  exchange.count * exchange.pitch);
       Undecided undecided;
       const bool any = tile.finish({first, first + count}, undecided);
       for (int i = 0; i < count; ++i) {
@@ -190,7 +189,8 @@ void prefer_huge_results(const Problem& problem, int64_t outputs) {
   }
 }
 
-void run_outputs(const Problem& problem, const Kernel& kernel, const Staging& staging, Threads& threads) {
+void run_outputs(const Problem& problem, const Kernel& kernel, const Staging& staging,
+                 Threads& threads) {
   const Range outputs{0, problem.plan.kept.count};
   if (outputs.size() > 0) Driver(problem, kernel, staging).run(outputs, threads);
 }
@@ -202,7 +202,8 @@ void run(const Problem& problem, const Kernel& kernel, const Staging& staging, T
     prefer_huge_results(problem, problem.plan.kept.count);
     run_outputs(problem, kernel, staging, threads);
   } else if (problem.exchange.count > 0) {
-    (problem.stage == Stage::kPartial ? emit_states : combine_states)(problem, kernel, staging, threads);
+    (problem.stage == Stage::kPartial ? emit_states : combine_states)(problem, kernel, staging,
+                                                                      threads);
   }
 }
 

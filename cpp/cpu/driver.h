@@ -23,6 +23,7 @@ void run(const Problem& problem, const Kernel& kernel, const Staging& staging, T
 
 // The two steps of `run` for a whole problem.
 void prefer_huge_results(const Problem& problem, int64_t outputs);
-void run_outputs(const Problem& problem, const Kernel& kernel, const Staging& staging, Threads& threads);
+void run_outputs(const Problem& problem, const Kernel& kernel, const Staging& staging,
+                 Threads& threads);
 
 }  // namespace jaxreduce::cpu

@@ -1,9 +1,11 @@
 // Groups rows by segment id, keeping their order. The ids are checked, never trusted.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 
 #include "core/segments.h"
+#include "cpu/layout.h"
 #include "cpu/threads.h"
 
 namespace jaxreduce::cpu {
@@ -22,16 +24,19 @@ void read_keys(const SegmentProblem& problem, int64_t first, int count, uint32_t
 
 inline constexpr int kKeyStretch = 512;
 
-// Calls visit(row, keys, count) for stretches of keys that cover the rows from `begin` to `end`.
+// Calls visit(row, keys, count) for stretches of keys that cover the rows.
 template <class Visit>
-void for_each_keys(const SegmentProblem& problem, int64_t begin, int64_t end, Visit visit) {
+void for_each_keys(const SegmentProblem& problem, Range rows, Visit visit) {
   uint32_t keys[kKeyStretch];
-  for (int64_t row = begin; row < end; row += kKeyStretch) {
-    const int count = end - row < kKeyStretch ? end - row : kKeyStretch;
+  for (int64_t row = rows.begin; row < rows.end; row += kKeyStretch) {
+    const int count = std::min<int64_t>(kKeyStretch, rows.end - row);
     read_keys(problem, row, count, keys);
     visit(row, keys, count);
   }
 }
+
+// The first row from `begin` on whose key is at least `key`. The ids must be sorted.
+int64_t first_row_with(const SegmentProblem& problem, int64_t key, int64_t begin);
 
 bool ids_are_sorted(const SegmentProblem& problem, Threads& threads);
 Grouping group_sorted(const SegmentProblem& problem, Threads& threads);

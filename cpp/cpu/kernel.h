@@ -9,6 +9,7 @@
 namespace jaxreduce::cpu {
 
 inline constexpr int kMaxLanes = 16;
+inline constexpr int32_t kZeroLanes[kMaxLanes] = {};
 
 // The states of many lanes. Each word of a state has a plane of its own, so that a vector of states
 // can start at any lane.
@@ -28,23 +29,23 @@ struct Stream {
 // What one fold takes: `steps` terms for each of `groups` vectors of states.
 struct Panel {
   Stream streams[kRoles];  // the mask, if any, as int32s
-  int steps;
-  int groups;
-  bool fresh;  // the states hold nothing yet
-  bool skip_nan;
-  bool bfloat16;  // the terms are, and the kernel is to widen them
+  int steps = 0;
+  int groups = 0;
+  bool fresh = false;  // the states hold nothing yet
+  bool skip_nan = false;
+  bool bfloat16 = false;  // the terms are, and the kernel is to widen them
 
   // A term stands at position + step * position_step + lane_positions[group * pitch + lane].
-  int64_t position;
-  int64_t position_step;
-  const int32_t* lane_positions;
-  int lane_positions_pitch;
+  int64_t position = 0;
+  int64_t position_step = 0;
+  const int32_t* lane_positions = kZeroLanes;
+  int lane_positions_pitch = 0;
 };
 
 struct Kernel : Signature {
   int word_bytes;
   int min_block;
-  bool rounds_up;  // fold and merge must be called with the rounding mode set upward
+  bool rounds_up;       // fold and merge must be called with the rounding mode set upward
   bool reads_bfloat16;  // if unmasked
   void (*clear)(States states, int groups);
   void (*fold)(States states, const Panel& panel, const Options& options);
@@ -62,6 +63,7 @@ struct Runs {
   int runs;
   int length;
   ptrdiff_t prefetch_bytes = 0;
+  const int32_t* starts = nullptr;  // if given to `transpose`, run r is at starts[r] * pitch
 };
 
 // What moves terms into the shape and type that a fold takes, and results out of it.

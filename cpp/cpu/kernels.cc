@@ -17,7 +17,7 @@ class Block : public BlockReading<Block<T, Stored, kOperands, kIsGuarded>, T> {
   static constexpr bool kGuarded = kIsGuarded;
 
   JR_INLINE Block(const Panel& panel, int group)
-      : keep_nan_(Lanes<T>(panel.skip_nan) == T(0)),
+      : tested_bits_(panel.skip_nan ? ~UintOf<T>{0} : 0),
         size_(panel.steps),
         position_(panel.position),
         position_step_(panel.position_step),
@@ -43,7 +43,8 @@ class Block : public BlockReading<Block<T, Stored, kOperands, kIsGuarded>, T> {
   JR_INLINE MaskOf<T> valid(int i) const {
     if constexpr (kGuarded) {
       const auto kept = cast<IntOf<T>>(I32::load(at(i, kMask))) != 0;
-      return kIsFloat<T> ? kept & ((raw(i) == raw(i)) | keep_nan_) : kept;
+      const Lanes<T> tested = reinterpret<T>(bits_of(raw(i)) & tested_bits_);
+      return kIsFloat<T> ? kept & (tested == tested) : kept;
     } else {
       return Lanes<IntOf<T>>(0) == 0;
     }
@@ -72,7 +73,7 @@ class Block : public BlockReading<Block<T, Stored, kOperands, kIsGuarded>, T> {
   }
 
   template <class Visit>
-  JR_INLINE void for_each(Visit visit) const {
+  JR_INLINE void visit_each(Visit visit) const {
 #pragma GCC unroll 2
     for (int i = 0; i < size_; ++i) {
       for (int role = 0; role < kOperands; ++role) {
@@ -105,7 +106,7 @@ class Block : public BlockReading<Block<T, Stored, kOperands, kIsGuarded>, T> {
 
   JR_INLINE const char* at(int i, int role) const { return data_[role] + i * step_[role]; }
 
-  MaskOf<T> keep_nan_;
+  Lanes<UintOf<T>> tested_bits_;  // for NaN: all of them, or none
   const char* data_[kRoles] = {};
   ptrdiff_t step_[kRoles] = {};
   ptrdiff_t prefetch_[kRoles] = {};
@@ -123,7 +124,8 @@ struct Compiled {
   using Output = typename R::Output;
   static constexpr int kWords = sizeof(State) / sizeof(Words);
   // Converting into a tile leaves memory idle meanwhile, so the commonest case has its own loop.
-  static constexpr bool kReadsBFloat16 = std::is_same_v<Input, float> && R::kOperands == 1 && R::kMinBlock < kMaxBlock;
+  static constexpr bool kReadsBFloat16 =
+      std::is_same_v<Input, float> && R::kOperands == 1 && R::kMinBlock < kMaxBlock;
   static constexpr int kRegisters = kWords * Words::kParts;
 
   // Register by register, so that a small state never touches the stack.
@@ -157,14 +159,15 @@ struct Compiled {
   }
 
   template <class Stored, bool kGuarded>
-  JR_OUTLINE static void fold_groups(States states, const Panel& shared_panel, const Options& shared_options) {
+  JR_OUTLINE static void fold_groups(States states, const Panel& shared_panel,
+                                     const Options& shared_options) {
     const Panel panel = shared_panel;  // copies that no store can alias
     const Options options = shared_options;
     for (int group = 0; group < panel.groups; ++group) {
       State state = panel.fresh ? R::identity() : load(states, group);
       Block<Input, Stored, R::kOperands, kGuarded>(panel, group)
-          .template for_each_run<kMaxBlock>(
-              [&](const auto& block) JR_LAMBDA { R::fold(state, block, options); });
+          .template for_each_run<kMaxBlock>([&](const auto& block)
+                                                JR_LAMBDA { R::fold(state, block, options); });
       store(state, states, group);
     }
   }
@@ -207,8 +210,15 @@ struct Compiled {
     return any_undecided != 0;
   }
 
-  static constexpr cpu::Kernel kValue = {signature_of<R, Compiled>(), sizeof(typename R::Word),
-                                         R::kMinBlock, R::kRoundsUp, kReadsBFloat16, clear, fold, merge, finish};
+  static constexpr cpu::Kernel kValue = {signature_of<R, Compiled>(),
+                                         sizeof(typename R::Word),
+                                         R::kMinBlock,
+                                         R::kRoundsUp,
+                                         kReadsBFloat16,
+                                         clear,
+                                         fold,
+                                         merge,
+                                         finish};
 };
 
 }  // namespace

@@ -19,7 +19,9 @@ constexpr int64_t kTaskBytes = 256 << 10;
 // Enough tasks to balance a large machine.
 constexpr int64_t kEnoughTasks = 128;
 
-int floor_to(int64_t x, int multiple) { return std::max<int64_t>(divide(x, multiple), 1) * multiple; }
+int floor_to(int64_t x, int multiple) {
+  return std::max<int64_t>(divide(x, multiple), 1) * multiple;
+}
 
 }  // namespace
 
@@ -33,8 +35,11 @@ Layout choose_layout(const Problem& problem, const Kernel& kernel, int lanes) {
   const int capacity = lane_capacity(kernel, lanes);
   const int tile_elements = kTileBytes / size_of(kernel.input);
   const int64_t row = plan.reduced.last().size, columns = plan.kept.last().size;
-  Layout layout{.stream = plan.reduced.rank - 1, .rows = plan.reduced.count, .line = columns,
-                .tile = 0, .steps = 0};
+  Layout layout{.stream = plan.reduced.rank - 1,
+                .rows = plan.reduced.count,
+                .line = columns,
+                .tile = 0,
+                .steps = 0};
 
   if (plan.innermost_reduced) {
     const bool interleaved = plan.reduced.rank > 1 && plan.reduced.count >= 16 * row &&
@@ -60,7 +65,8 @@ Layout choose_layout(const Problem& problem, const Kernel& kernel, int lanes) {
   if (!transposed && !problem.row_order && width < 16 * lanes) {
     const int wrap = lanes / std::gcd<int64_t>(width, lanes);
     // Regrouping pads the outputs of each of an interleaved tile's slots to whole vectors.
-    const int64_t needed = wrap * (layout.inner > 1 ? layout.inner * round_up(columns, lanes) : width);
+    const int64_t needed =
+        wrap * (layout.inner > 1 ? layout.inner * round_up(columns, lanes) : width);
     if (needed <= capacity && stream_size >= (width < lanes ? 2 : 8) * wrap) layout.wrap = wrap;
   }
   if (layout.wrap == 1 && layout.inner == 1 &&
@@ -70,12 +76,14 @@ Layout choose_layout(const Problem& problem, const Kernel& kernel, int lanes) {
 
   if (transposed) {
     layout.steps = std::clamp<int64_t>(row, 1, tile_elements / lanes);
-    layout.tile = std::min({floor_to(tile_elements / layout.steps, lanes), kShortRowTile, capacity});
+    layout.tile =
+        std::min({floor_to(tile_elements / layout.steps, lanes), kShortRowTile, capacity});
   } else {
     layout.tile = layout.wrap > 1 ? columns : floor_to(capacity / layout.inner, lanes);
     const int fewest = std::max(kernel.min_block, element_bytes < 4 ? 16 : 0);
     // Narrow tiles take more rows at a time. Wide ones would be too many streams to prefetch.
-    const int64_t tile_lanes = std::min<int64_t>(layout.tile, layout.line) * layout.inner * layout.wrap;
+    const int64_t tile_lanes =
+        std::min<int64_t>(layout.tile, layout.line) * layout.inner * layout.wrap;
     layout.steps = std::max<int64_t>(tile_elements / round_up(tile_lanes, lanes), fewest);
   }
   return layout;

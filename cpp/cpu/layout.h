@@ -29,11 +29,11 @@ struct Layout {
   bool along = false;
   int wrap = 1;
   int inner = 1;
-  int stream;       // the reduced axis that steps run along
-  int64_t rows;     // the number of terms, counting `inner` of them as one
-  int64_t line;     // no tile crosses a multiple of this many outputs
-  int tile;         // the most outputs that are folded together
-  int steps;        // the most terms that one fold gives to a lane
+  int stream;    // the reduced axis that steps run along
+  int64_t rows;  // the number of terms, counting `inner` of them as one
+  int64_t line;  // no tile crosses a multiple of this many outputs
+  int tile;      // the most outputs that are folded together
+  int steps;     // the most terms that one fold gives to a lane
 };
 
 // The most lanes whose states, and a vector of padding, fit in kStateBytes.

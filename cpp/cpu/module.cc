@@ -25,12 +25,13 @@ class XlaThreads final : public Threads {
 
 template <Stage kStage>
 ffi::Error reduce(ffi::ThreadPool pool, std::string_view op, ffi::Span<const int64_t> axes,
-                  ffi::Span<const int64_t> orders, int32_t flags, double ddof, ffi::RemainingArgs args, ffi::RemainingRets rets) {
+                  ffi::Span<const int64_t> orders, int32_t flags, double ddof,
+                  ffi::RemainingArgs args, ffi::RemainingRets rets) {
   return report_errors(op, [&] {
     const InstructionSet& set = instruction_set();
     Problem problem;
-    const Signature& reducer =
-        decode({op, axes, orders, flags, ddof, args, rets, rets.size()}, kStage, set.registry, problem);
+    const Signature& reducer = decode({op, axes, orders, flags, ddof, args, rets, rets.size()},
+                                      kStage, set.registry, problem);
     XlaThreads threads(pool);
     run(problem, static_cast<const Kernel&>(reducer), *set.staging, threads);
   });
@@ -43,7 +44,8 @@ XLA_FFI_Error* reduce_handler(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
-ffi::Error segment(ffi::ThreadPool pool, std::string_view op, ffi::RemainingArgs args, ffi::RemainingRets rets) {
+ffi::Error segment(ffi::ThreadPool pool, std::string_view op, ffi::RemainingArgs args,
+                   ffi::RemainingRets rets) {
   return report_errors(op, [&] {
     const InstructionSet& set = instruction_set();
     SegmentProblem problem;
@@ -53,9 +55,12 @@ ffi::Error segment(ffi::ThreadPool pool, std::string_view op, ffi::RemainingArgs
   });
 }
 
-XLA_FFI_DEFINE_HANDLER(segment_handler, segment, bind_segments(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()));
+XLA_FFI_DEFINE_HANDLER(segment_handler, segment,
+                       bind_segments(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()));
 
-nb::capsule capsule(XLA_FFI_Handler* handler) { return nb::capsule(reinterpret_cast<void*>(handler)); }
+nb::capsule capsule(XLA_FFI_Handler* handler) {
+  return nb::capsule(reinterpret_cast<void*>(handler));
+}
 
 }  // namespace
 
@@ -73,7 +78,8 @@ NB_MODULE(_cpu, module) {
     nb::dict sizes;
     instruction_set().registry.for_each([&](const char* name, const Reduction& reduction) {
       const Signature* fallback = reduction.reducer->fallback;
-      sizes[name] = nb::make_tuple(reduction.reducer->state_bytes, fallback ? fallback->state_bytes : 0);
+      sizes[name] =
+          nb::make_tuple(reduction.reducer->state_bytes, fallback ? fallback->state_bytes : 0);
     });
     return sizes;
   });

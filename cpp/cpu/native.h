@@ -50,11 +50,17 @@ JR_INLINE V load_vector(const void* from) {
   return x;
 }
 template <class T>
-JR_INLINE Register<T> load(const void* from) { return load_vector<Register<T>>(from); }
+JR_INLINE Register<T> load(const void* from) {
+  return load_vector<Register<T>>(from);
+}
 template <class T>
-JR_INLINE Half<T> load_half(const void* from) { return load_vector<Half<T>>(from); }
+JR_INLINE Half<T> load_half(const void* from) {
+  return load_vector<Half<T>>(from);
+}
 template <class T>
-JR_INLINE void store(void* to, Register<T> x) { memcpy(to, &x, sizeof x); }
+JR_INLINE void store(void* to, Register<T> x) {
+  memcpy(to, &x, sizeof x);
+}
 
 template <class T>
 JR_INLINE Register<T> splat(T x) {
@@ -72,12 +78,15 @@ JR_INLINE auto shuffle(V a, V b) {
 }
 
 template <int kFirst>
-constexpr int counting_from(int i) { return kFirst + i; }
+constexpr int counting_from(int i) {
+  return kFirst + i;
+}
 
 template <class T>
 JR_INLINE Half<T> half(Register<T> x, int which) {
   constexpr int kHalf = kCount<T> / 2;
-  return which ? shuffle<kHalf, counting_from<kHalf>>(x, x) : shuffle<kHalf, counting_from<0>>(x, x);
+  return which ? shuffle<kHalf, counting_from<kHalf>>(x, x)
+               : shuffle<kHalf, counting_from<0>>(x, x);
 }
 
 template <class To, class From>
@@ -128,7 +137,8 @@ JR_INLINE void load_partial(char* to, const char* from, int bytes) {
 #if JR_VECTOR_BYTES == 64
   const auto first = [](int n) JR_LAMBDA { return _bzhi_u64(~0ull, n); };
   _mm512_storeu_si512(to, _mm512_maskz_loadu_epi8(first(bytes), from));
-  _mm512_storeu_si512(to + 64, _mm512_maskz_loadu_epi8(first(greater_of(bytes - 64, 0)), from + 64));
+  _mm512_storeu_si512(to + 64,
+                      _mm512_maskz_loadu_epi8(first(greater_of(bytes - 64, 0)), from + 64));
 #else
   memset(to, 0, 2 * JR_VECTOR_BYTES);
   memcpy(to, from, bytes);
@@ -143,7 +153,9 @@ template <class Int>
 using Mask = std::conditional_t<sizeof(Int) == 4, __mmask16, __mmask8>;
 
 template <class Int>
-JR_INLINE uint32_t lane_bits(Mask<Int> mask) { return mask; }
+JR_INLINE uint32_t lane_bits(Mask<Int> mask) {
+  return mask;
+}
 
 // With plain operators, masks would travel through the integer registers.
 JR_INLINE __mmask8 both(__mmask8 a, __mmask8 b) { return _kand_mask8(a, b); }
@@ -185,9 +197,13 @@ template <class Int>
 using Mask = Register<IntOf<Int>>;
 
 template <class M>
-JR_INLINE M both(M a, M b) { return a & b; }
+JR_INLINE M both(M a, M b) {
+  return a & b;
+}
 template <class M>
-JR_INLINE M either(M a, M b) { return a | b; }
+JR_INLINE M either(M a, M b) {
+  return a | b;
+}
 
 template <class Int>
 JR_INLINE uint32_t lane_bits(Mask<Int> mask) {
@@ -277,8 +293,8 @@ JR_INLINE void order_by_magnitude(Register<double> a, Register<double> b, Regist
   large = _mm512_range_pd(a, b, 0b0111);
   small = _mm512_range_pd(a, b, 0b0110);
 #else
-  const Mask<double> swap = (Mask<double>(a) ^ Mask<double>(b)) &
-                            compare<kLess, double>(abs<double>(a), abs<double>(b));
+  const Mask<double> swap =
+      (Mask<double>(a) ^ Mask<double>(b)) & compare<kLess, double>(abs<double>(a), abs<double>(b));
   large = Register<double>(Mask<double>(a) ^ swap);
   small = Register<double>(Mask<double>(b) ^ swap);
 #endif

@@ -59,10 +59,18 @@ void Reader::read(const Operand (&operands)[kRoles], const Patch& patch, const K
     panel.streams[role] = read_one({operands[role], type, truth, role}, patch);
   }
   if (operands[kMask].data) {
-    panel.streams[kMask] = read_one({operands[kMask], DType::kI32, false, kMask}, patch);
+    const MaskKey key{patch.origin[kMask], patch.run_stride[kMask],
+                      patch.stride[kMask], patch.tables[kMask],
+                      patch.runs,          patch.length,
+                      patch.ragged};
+    if (key != staged_key_)
+      staged_mask_ = read_one({operands[kMask], DType::kI32, false, kMask}, patch);
+    staged_key_ = key;
+    panel.streams[kMask] = staged_mask_;
   } else if (patch.ragged) {
     const Operand all{kAllTrue.data(), DType::kBool, kAllTrue.size()};
-    panel.streams[kMask] = convert({all, DType::kI32, false, kMask}, {all.data, 0, 1, patch.length});
+    panel.streams[kMask] =
+        convert({all, DType::kI32, false, kMask}, {all.data, 0, 1, patch.length});
   } else {
     panel.streams[kMask] = {panel.skip_nan ? reinterpret_cast<const char*>(kTrueVector) : nullptr};
   }
@@ -98,7 +106,8 @@ Stream Reader::read_one(const Source& source, const Patch& patch) {
   if (stride == 1 || patch.length == 1) {
     const char* data = operand.data + origin * bytes;
     const ptrdiff_t ahead = next_patch(patch, role, bytes);
-    if (is_stored_as(operand.dtype, source.type) && !source.truth && lies_in_vectors(operand, patch, role)) {
+    if (is_stored_as(operand.dtype, source.type) && !source.truth &&
+        lies_in_vectors(operand, patch, role)) {
       return {data, run_stride * bytes, lanes * bytes, ahead};
     }
     return convert(source, {data, run_stride * bytes, runs, patch.length, ahead});
@@ -116,13 +125,13 @@ Stream Reader::convert(const Source& source, const Runs& runs) {
   char* tile = tiles_[source.role];
   staging_.convert(runs, source.operand.dtype, tile, source.type, source.truth);
   const int bytes = size_of(source.type);
-  return {tile, runs.runs == 1 ? 0 : staging_.padded(runs.length) * bytes,
-          staging_.lanes * bytes};
+  return {tile, runs.runs == 1 ? 0 : staging_.padded(runs.length) * bytes, staging_.lanes * bytes};
 }
 
 Stream Reader::transpose(const Source& source, const Patch& patch) {
   const Operand& operand = source.operand;
-  const int lanes = staging_.lanes, from_bytes = size_of(operand.dtype), bytes = size_of(source.type);
+  const int lanes = staging_.lanes, from_bytes = size_of(operand.dtype),
+            bytes = size_of(source.type);
   const int64_t origin = patch.origin[source.role], stride = patch.stride[source.role];
   const bool dense = stride == patch.runs;
   const ptrdiff_t ahead = patch.length * stride * from_bytes;
@@ -150,7 +159,8 @@ Stream Reader::transpose(const Source& source, const Patch& patch) {
 Stream Reader::collect(const Source& source, const Patch& patch) {
   const int bytes = size_of(source.operand.dtype), length = patch.length * bytes;
   const auto run_at = [&](size_t r) {
-    return source.operand.data + (patch.origin[source.role] + patch.run_order[r] * patch.run_stride[source.role]) * bytes;
+    return source.operand.data +
+           (patch.origin[source.role] + patch.run_order[r] * patch.run_stride[source.role]) * bytes;
   };
   const size_t ahead = std::clamp<int>(kPrefetchBytes / length, 1, 16);
   char* const tile = tiles_[source.role];
@@ -158,7 +168,8 @@ Stream Reader::collect(const Source& source, const Patch& patch) {
   for (int r = 0; r < patch.runs; ++r) {
     const char* const next = run_at(std::min(r + ahead, patch.run_order.size() - 1));
     __builtin_prefetch(next + length - 1, 0, 2);
-    staging_.convert({run_at(r), 0, 1, patch.length, next - run_at(r)}, source.operand.dtype, tile + r * pitch, source.type, source.truth);
+    staging_.convert({run_at(r), 0, 1, patch.length, next - run_at(r)}, source.operand.dtype,
+                     tile + r * pitch, source.type, source.truth);
   }
   return {tile, pitch, staging_.lanes * size_of(source.type)};
 }
@@ -166,7 +177,9 @@ Stream Reader::collect(const Source& source, const Patch& patch) {
 Stream Reader::gather(const Source& source, const Patch& patch, int runs, int length) {
   const int bytes = size_of(source.operand.dtype);
   const char* const data = source.operand.data + patch.origin[source.role] * bytes;
-  visit_size(bytes, [&]<class Bits>(Tag<Bits>) { gather_runs<Bits>(data, patch, source.role, runs, length, spare_); });
+  visit_size(bytes, [&]<class Bits>(Tag<Bits>) {
+    gather_runs<Bits>(data, patch, source.role, runs, length, spare_);
+  });
   return convert(source, {spare_, length * bytes, runs, length});
 }
 

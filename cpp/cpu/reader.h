@@ -31,7 +31,20 @@ class Reader {
   void read(const Operand (&operands)[kRoles], const Patch& patch, const Kernel& kernel, bool truth,
             Panel& panel);
 
+  // To be called when the mask's table changes.
+  void forget_mask() { staged_key_.runs = 0; }
+
  private:
+  // A broadcast mask is the same for patch after patch, so the last one is kept.
+  struct MaskKey {
+    int64_t origin, run_stride, stride;
+    const int64_t* table;
+    int runs, length;
+    bool ragged;
+
+    bool operator==(const MaskKey&) const = default;
+  };
+
   struct Source {
     const Operand& operand;
     DType type;
@@ -47,6 +60,8 @@ class Reader {
   Stream convert(const Source& source, const Runs& runs);
 
   const Staging& staging_;
+  MaskKey staged_key_{};
+  Stream staged_mask_;
   alignas(64) char tiles_[kRoles][kTileBytes + 64];
   // Holds a patch before its last step, as elements of up to twice the fold's size.
   alignas(64) char spare_[2 * kTileBytes + 64];

@@ -1,12 +1,13 @@
 #include "cpu/segment_table.h"
 
 #include <algorithm>
+#include <atomic>
 #include <vector>
 
+#include "cpu/buckets.h"
 #include "cpu/dispatch.h"
-#include "cpu/driver.h"
 #include "cpu/float_environment.h"
-#include "cpu/grouping.h"
+#include "cpu/tile.h"
 #include "reducers/bounded_sum.h"
 
 namespace jaxreduce::cpu {
@@ -16,75 +17,172 @@ namespace {
 constexpr int64_t kMaxTableBytes = 768 << 10;
 // From this width on, whole vectors of a row are worth the grouping.
 constexpr int64_t kMaxWidth = 8;
+// Sorted segments of this many rows are worth vectors too.
+constexpr int64_t kLongOnAverage = 48;
 
-// With one lane, a state has the layout of a StateExchange.
 template <class T>
-using State = typename ExactSum<Value<T>>::State;
+class TableSum {
+ public:
+  TableSum(const SegmentProblem& problem, const Kernel& kernel, const Staging& staging,
+           Threads& threads)
+      : problem_(problem),
+        data_(problem.columns.operands[kFirst]),
+        kernel_(kernel),
+        staging_(staging),
+        threads_(threads),
+        width_(problem.width()) {}
 
-template <class T, bool kCounts, bool kScalars>
-__attribute__((noinline)) void scatter(const T* values, const uint32_t* keys, int count, int width,
-                                       State<T>* table) {
-  for (int i = 0; i < count; ++i) {
-    for (int column = 0; column < (kScalars ? 1 : width); ++column) {
-      State<T>& state = table[kScalars ? keys[i] : keys[i] * width + column];
-      state.sum.add(*values++);
-      if constexpr (kCounts) state.count += 1;
+  bool run(bool sorted) {
+    const auto fits = [&](int64_t segments) {
+      return segments * width_ * int64_t{sizeof(State)} <= kMaxTableBytes;
+    };
+    if (sorted && problem_.rows < kLongOnAverage * problem_.segments) {
+      by_stretches();
+    } else if (!sorted && fits(problem_.segments)) {
+      by_threads();
+    } else if (!sorted && width_ == 1 &&
+               fits(int64_t{1} << Buckets::shift_for(problem_.segments))) {
+      visit_size(size_of(data_.dtype), [&]<class Bits>(Tag<Bits>) { by_buckets<Bits>(); });
+    } else {
+      return false;
     }
+    return decided_;
   }
-}
 
-template <class T>
-bool run_tables(const SegmentProblem& problem, const Kernel& kernel, const Staging& staging,
-                Threads& threads) {
-  const int width = problem.width();
-  const Operand& data = problem.columns.operands[kFirst];
-  const bool counts = problem.columns.options.divide;
-  const auto add_rows = width == 1 ? (counts ? scatter<T, true, true> : scatter<T, false, true>)
-                                   : (counts ? scatter<T, true, false> : scatter<T, false, false>);
-  // The result is exact, so here alone the threads may decide how the work is cut.
-  const int64_t tasks = std::clamp<int64_t>(problem.rows / std::max<int64_t>(8 * problem.segments, 1 << 16), 1, threads.size());
-  // The first and the last rows of a table take the rows that are dropped.
-  const int64_t entries = (problem.segments + 2) * width;
-  std::vector<State<T>> tables(tasks * entries);
-  std::atomic<int64_t> claimed = 0;
-  threads.run(tasks, [&](int64_t task) {
+ private:
+  // With one lane, a state has the layout of a StateExchange.
+  using State = typename ExactSum<Value<T>>::State;
+
+  // Sorted ids: neighbouring segments have neighbouring rows.
+  void by_stretches() {
+    const int64_t stretch = kMaxTileLanes / 2 / width_;
+    const Chunks chunks{problem_.segments};
+    threads_.run(chunks.count, [&](int64_t chunk) {
+      std::vector<State> table;
+      Range rows{0, first_row_with(problem_, chunks[chunk].begin + 1, 0)};
+      for (int64_t first = chunks[chunk].begin; first < chunks[chunk].end; first += stretch) {
+        const Range segments{first, std::min(first + stretch, chunks[chunk].end)};
+        rows = {rows.end, first_row_with(problem_, segments.end + 1, rows.end)};
+        table.assign(segments.size() * width_, {});
+        add_rows(rows, first + 1, table.data());
+        finish(segments, table.data(), 1, 0);
+      }
+    });
+  }
+
+  // Few segments. The result is exact, so here alone the threads may decide how the work is cut.
+  void by_threads() {
     constexpr int64_t kClaim = 1 << 16;
-    alignas(64) T values[kKeyStretch * kMaxWidth + kMaxLanes];
-    for (int64_t begin; (begin = claimed.fetch_add(kClaim)) < problem.rows;) {
-      for_each_keys(problem, begin, std::min(begin + kClaim, problem.rows), [&](int64_t row, const uint32_t* keys, int count) {
-        const Runs rows{data.data + row * width * size_of(data.dtype), 0, 1, count * width, 4096};
-        staging.convert(rows, data.dtype, reinterpret_cast<char*>(values), kDTypeOf<T>, false);
-        const FloatEnvironment upward(FloatEnvironment::kUpward);
-        add_rows(values, keys, count, width, &tables[task * entries]);
-      });
-    }
-  });
-
-  const int64_t outputs = problem.outputs();
-  for (int64_t task = 0; task < tasks; ++task) {
-    std::copy_n(&tables[task * entries + width], outputs, &tables[task * outputs]);
+    const int64_t tasks = std::clamp<int64_t>(
+        problem_.rows / std::max(8 * problem_.segments, kClaim), 1, threads_.size());
+    // The first and the last rows of a table take the dropped rows. More keep the tables apart.
+    const int64_t pitch = (problem_.segments + 2) * width_ + 16;
+    std::vector<State> tables(tasks * pitch);
+    std::atomic<int64_t> claimed = 0;
+    threads_.run(tasks, [&](int64_t task) {
+      for (int64_t begin; (begin = claimed.fetch_add(kClaim)) < problem_.rows;) {
+        add_rows({begin, std::min(begin + kClaim, problem_.rows)}, 0, &tables[task * pitch]);
+      }
+    });
+    finish({0, problem_.segments}, &tables[width_], tasks, pitch);
   }
-  std::vector<uint8_t> undecided(outputs);
-  Problem combine = problem.columns;
-  combine.stage = Stage::kCombine;
-  combine.exchange = {reinterpret_cast<char*>(tables.data()), tasks, outputs, sizeof(State<T>),
-                      nullptr, undecided.data()};
-  run(combine, kernel, staging, threads);
-  return std::ranges::count(undecided, 1) == 0;
-}
+
+  // Many segments of scalars: each bucket has few.
+  template <class Bits>
+  void by_buckets() {
+    const Buckets buckets(problem_, threads_);
+    const Bits* const values = reinterpret_cast<const Bits*>(data_.data);
+    const auto entries = buckets.entries([values](int64_t row) { return values[row]; }, threads_);
+    threads_.run(buckets.count(), [&](int64_t bucket) {
+      const Range segments = buckets.segments(bucket), places = buckets.places(bucket);
+      std::vector<State> table(segments.size());
+      for (int64_t place = places.begin; place < places.end; place += kKeyStretch) {
+        const int count = std::min<int64_t>(kKeyStretch, places.end - place);
+        uint32_t ids[kKeyStretch];
+        Bits terms[kKeyStretch];
+        for (int i = 0; i < count; ++i)
+          ids[i] = entries[place + i].id, terms[i] = entries[place + i].payload;
+        add({reinterpret_cast<const char*>(terms), 0, 1, count}, ids, segments.begin, table.data());
+      }
+      finish(segments, table.data(), 1, 0);
+    });
+  }
+
+  void add_rows(Range rows, uint32_t first_key, State* table) const {
+    for_each_keys(problem_, rows, [&](int64_t row, const uint32_t* keys, int count) {
+      add({data_.data + row * width_ * size_of(data_.dtype), 0, 1, count * width_, 4096}, keys,
+          first_key, table);
+    });
+  }
+
+  void add(const Runs& rows, const uint32_t* keys, uint32_t first_key, State* table) const {
+    alignas(64) double terms[kKeyStretch * kMaxWidth + kMaxLanes];
+    staging_.convert(rows, data_.dtype, reinterpret_cast<char*>(terms), DType::kF64, false);
+    const bool counts = problem_.columns.options.divide;
+    const auto loop = width_ > 1 ? scatter<true, false>
+                      : counts   ? scatter<true, true>
+                                 : scatter<false, true>;
+    const FloatEnvironment upward(FloatEnvironment::kUpward);
+    loop(terms, terms + rows.length, keys, first_key, width_, table);
+  }
+
+  template <bool kCounts, bool kScalars>
+  __attribute__((noinline)) static void scatter(const double* term, const double* end,
+                                                const uint32_t* key, uint32_t first_key, int width,
+                                                State* table) {
+#pragma GCC unroll 4
+    for (; term != end; ++key) {
+      State* state = table + (*key - first_key) * (kScalars ? 1 : width);
+      for (int column = 0; column < (kScalars ? 1 : width); ++column, ++state) {
+        if constexpr (std::is_same_v<T, float>) {  // both bounds in one addition
+          using Pair = double __attribute__((vector_size(16), aligned(8), may_alias));
+          *reinterpret_cast<Pair*>(&state->sum) += Pair{*term, *term} * Pair{1, -1};
+        } else {
+          state->sum.add(*term);
+        }
+        ++term;
+        if constexpr (kCounts) state->count += 1;
+      }
+    }
+  }
+
+  void finish(Range segments, const State* tables, int64_t parts, int64_t pitch) {
+    Workspace workspace(staging_);
+    const int64_t outputs = segments.size() * width_;
+    for (int64_t first = 0; first < outputs; first += kMaxTileLanes / 2) {
+      const int count = std::min<int64_t>(kMaxTileLanes / 2, outputs - first);
+      Tile tile(problem_.columns, kernel_, workspace, count);
+      tile.unpack(reinterpret_cast<const char*>(tables + first), sizeof(State), parts,
+                  pitch * sizeof(State));
+      const int64_t begin = segments.begin * width_ + first;
+      Undecided undecided;
+      if (tile.finish({begin, begin + count}, undecided)) decided_ = false;
+    }
+  }
+
+  const SegmentProblem& problem_;
+  const Operand& data_;
+  const Kernel& kernel_;
+  const Staging& staging_;
+  Threads& threads_;
+  const int width_;
+  std::atomic<bool> decided_ = true;
+};
 
 }  // namespace
 
-bool sum_in_tables(const SegmentProblem& problem, const Kernel& kernel, const Staging& staging,
-                   Threads& threads) {
-  if (problem.width() > kMaxWidth || problem.outputs() * kernel.state_bytes > kMaxTableBytes ||
-      problem.rows < 2 * problem.segments) {
-    return false;
-  }
+bool sum_in_tables(const SegmentProblem& problem, bool sorted, const Kernel& kernel,
+                   const Staging& staging, Threads& threads) {
   const Registry& registry = instruction_set().registry;
-  if (&kernel == registry.find("sum_f32")->reducer) return run_tables<float>(problem, kernel, staging, threads);
-  if (&kernel == registry.find("sum_f64")->reducer) return run_tables<double>(problem, kernel, staging, threads);
-  return false;
+  const DType stored = problem.columns.operands[kFirst].dtype;
+  if (problem.width() > kMaxWidth) return false;
+  // Terms go straight to doubles, so they must not be ones that a float would round.
+  if (&kernel == registry.find("sum_f32")->reducer &&
+      (size_of(stored) < 4 || stored == DType::kF32)) {
+    return TableSum<float>(problem, kernel, staging, threads).run(sorted);
+  }
+  return &kernel == registry.find("sum_f64")->reducer &&
+         TableSum<double>(problem, kernel, staging, threads).run(sorted);
 }
 
 }  // namespace jaxreduce::cpu

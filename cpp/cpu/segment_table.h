@@ -1,4 +1,5 @@
-// Exact sums into few segments need no grouping: each task adds its rows to a table of states.
+// Exact sums of narrow rows need no order, so a task can add its rows straight to a table of
+// states.
 #pragma once
 
 #include "core/segments.h"
@@ -8,7 +9,7 @@
 namespace jaxreduce::cpu {
 
 // Returns false if it does not apply, or left an output undecided.
-bool sum_in_tables(const SegmentProblem& problem, const Kernel& kernel, const Staging& staging,
-                   Threads& threads);
+bool sum_in_tables(const SegmentProblem& problem, bool sorted, const Kernel& kernel,
+                   const Staging& staging, Threads& threads);
 
 }  // namespace jaxreduce::cpu

@@ -9,12 +9,11 @@ namespace jaxreduce::inline JR_TARGET {
 inline constexpr int kLanes = JR_VECTOR_BYTES / 4;
 
 // Defines a function whose result is `expression` for each register `p`.
-#define JR_BY_PART(Result, expression)                        \
-  {                                                           \
-    Result result;                                            \
-    _Pragma("GCC unroll 2")                                   \
-    for (int p = 0; p < Result::kParts; ++p) result.part[p] = expression; \
-    return result;                                            \
+#define JR_BY_PART(Result, expression)                                                            \
+  {                                                                                               \
+    Result result;                                                                                \
+    _Pragma("GCC unroll 2") for (int p = 0; p < Result::kParts; ++p) result.part[p] = expression; \
+    return result;                                                                                \
   }
 
 template <class Int>
@@ -22,8 +21,10 @@ struct Mask {
   static constexpr int kParts = sizeof(Int) / 4;
   native::Mask<Int> part[kParts];
 
-  JR_INLINE friend Mask operator&(Mask a, Mask b) JR_BY_PART(Mask, native::both(a.part[p], b.part[p]))
-  JR_INLINE friend Mask operator|(Mask a, Mask b) JR_BY_PART(Mask, native::either(a.part[p], b.part[p]))
+  JR_INLINE friend Mask operator&(Mask a, Mask b)
+      JR_BY_PART(Mask, native::both(a.part[p], b.part[p]))
+  JR_INLINE friend Mask operator|(Mask a, Mask b)
+      JR_BY_PART(Mask, native::either(a.part[p], b.part[p]))
   JR_INLINE friend Mask operator!(Mask a) JR_BY_PART(Mask, ~a.part[p])
 
   // Bit i is set where lane i is.
@@ -40,7 +41,6 @@ struct Mask {
 template <class T>
 struct Vec {
   static constexpr int kParts = sizeof(T) / 4;
-  static constexpr int kPartLanes = kLanes / kParts;
   using Part = native::Register<T>;
   using Test = Mask<IntOf<T>>;
 
@@ -89,7 +89,8 @@ struct Vec {
 
   JR_INLINE friend Vec select(Test mask, Vec a, Vec b)
       JR_BY_PART(Vec, native::blend<T>(mask.part[p], a.part[p], b.part[p]))
-  JR_INLINE friend Vec greater_of(Vec a, Vec b) JR_BY_PART(Vec, native::max<T>(a.part[p], b.part[p]))
+  JR_INLINE friend Vec greater_of(Vec a, Vec b)
+      JR_BY_PART(Vec, native::max<T>(a.part[p], b.part[p]))
   JR_INLINE friend Vec lesser_of(Vec a, Vec b) JR_BY_PART(Vec, native::min<T>(a.part[p], b.part[p]))
   JR_INLINE friend Vec magnitude(Vec a) JR_BY_PART(Vec, native::abs<T>(a.part[p]))
   JR_INLINE friend Vec square_root(Vec a) JR_BY_PART(Vec, native::sqrt<T>(a.part[p]))
@@ -123,15 +124,18 @@ JR_INLINE Vec<To> cast(Vec<From> x) {
   }
 }
 
-JR_INLINE Vec<float> load_bfloat16(const char* from)
-    JR_BY_PART(Vec<float>, native::Register<float>(native::Register<uint32_t>(native::load_small<uint16_t>(from)) << 16))
+JR_INLINE Vec<float> load_bfloat16(const char* from) JR_BY_PART(
+    Vec<float>,
+    native::Register<float>(native::Register<uint32_t>(native::load_small<uint16_t>(from)) << 16))
 
 // cast<double>(Vec<float>::load(from)), without the shuffle that splits a register.
-JR_INLINE Vec<double> load_as_doubles(const char* from) JR_BY_PART(
-    Vec<double>, (native::widen<double, float>(native::load_half<float>(from + p * kLanes * 2))))
+JR_INLINE Vec<double> load_as_doubles(const char* from)
+    JR_BY_PART(Vec<double>,
+               (native::widen<double, float>(native::load_half<float>(from + p * kLanes * 2))))
 
 #if JR_VECTOR_BYTES == 64
-JR_INLINE Vec<double> exponent_of(Vec<double> x) JR_BY_PART(Vec<double>, _mm512_getexp_pd(x.part[p]))
+JR_INLINE Vec<double> exponent_of(Vec<double> x)
+    JR_BY_PART(Vec<double>, _mm512_getexp_pd(x.part[p]))
 JR_INLINE Vec<double> mantissa_of(Vec<double> x)
     JR_BY_PART(Vec<double>, _mm512_getmant_pd(x.part[p], _MM_MANT_NORM_1_2, _MM_MANT_SIGN_src))
 #endif
@@ -147,10 +151,16 @@ JR_INLINE void order_by_magnitude(Vec<double> a, Vec<double> b, Vec<double>& lar
 // The kernel runs these with the thread's rounding mode set upward, and is compiled with
 // -frounding-math so that the compiler assumes no symmetry.
 template <class T>
-JR_INLINE Vec<T> add_up(Vec<T> a, Vec<T> b) { return a + b; }
+JR_INLINE Vec<T> add_up(Vec<T> a, Vec<T> b) {
+  return a + b;
+}
 template <class T>
-JR_INLINE Vec<T> subtract_up(Vec<T> a, Vec<T> b) { return a - b; }
-JR_INLINE Vec<double> fused_up(Vec<double> a, Vec<double> b, Vec<double> c) { return fused(a, b, c); }
+JR_INLINE Vec<T> subtract_up(Vec<T> a, Vec<T> b) {
+  return a - b;
+}
+JR_INLINE Vec<double> fused_up(Vec<double> a, Vec<double> b, Vec<double> c) {
+  return fused(a, b, c);
+}
 JR_INLINE Vec<double> multiply_add_up(Vec<double> a, Vec<double> b, Vec<double> c) {
   return multiply_add(a, b, c);
 }

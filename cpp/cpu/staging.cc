@@ -18,7 +18,7 @@ JR_INLINE auto load_lanes(const char* from) {
     return x;
   } else
 #endif
-  if constexpr (sizeof(T) >= 4) {
+      if constexpr (sizeof(T) >= 4) {
     return Lanes<T>::load(from);
   } else if constexpr (kIsFloat<T>) {
     return from_bits(Tag<T>{}, bits_of(load_lanes<uint16_t>(from)));
@@ -115,9 +115,8 @@ struct Transposer {
       Register x[kSide], y[kSide];
 #pragma GCC unroll 4
       for (int r = 0; r < kSide; ++r) {
-        x[r] = load_pieces([&](int piece) JR_LAMBDA {
-          return run_at(piece * kSide + r) + column * sizeof(T);
-        });
+        x[r] = load_pieces(
+            [&](int piece) JR_LAMBDA { return run_at(piece * kSide + r) + column * sizeof(T); });
       }
 #pragma GCC unroll 2
       for (int round = 1; round < kSide; round *= 2) {
@@ -138,7 +137,7 @@ struct Transposer {
 
   static void run(const Runs runs, char* to, ptrdiff_t to_pitch) {
     int first = 0;
-    for (; first + kCount <= runs.runs; first += kCount, to += JR_VECTOR_BYTES) {
+    for (; !runs.starts && first + kCount <= runs.runs; first += kCount, to += JR_VECTOR_BYTES) {
       const char* from = runs.data + first * runs.pitch;
       if (runs.prefetch_bytes) {  // every other line: the fold asks for the rest
         for (int line = intptr_t(from) & 64; line < runs.length * JR_VECTOR_BYTES; line += 128) {
@@ -148,9 +147,12 @@ struct Transposer {
       strip([&](int r) JR_LAMBDA { return from + r * runs.pitch; }, runs.length, to, to_pitch);
     }
     for (; first < round_up(runs.runs, kLanes); first += kCount, to += JR_VECTOR_BYTES) {
-      strip([&](int r) JR_LAMBDA {
-        return runs.data + lesser_of(first + r, runs.runs - 1) * runs.pitch;
-      }, runs.length, to, to_pitch);
+      const char* run_at[kCount];
+      for (int r = 0; r < kCount; ++r) {
+        const int run = lesser_of(first + r, runs.runs - 1);
+        run_at[r] = runs.data + (runs.starts ? runs.starts[run] : run) * runs.pitch;
+      }
+      strip([&](int r) JR_LAMBDA { return run_at[r]; }, runs.length, to, to_pitch);
     }
   }
 };

@@ -34,7 +34,12 @@ void Tile::clear() { kernel_.clear(states_, groups(lanes_)); }
 void Tile::fold(const Operand (&operands)[kRoles], const Patch& patch, Panel& panel,
                 int first_lane) {
   workspace_.reader.read(operands, patch, kernel_, problem_.options.truth, panel);
-  in_rounding_mode_of(kernel_, [&] { kernel_.fold(at(states_, first_lane), panel, problem_.options); });
+  fold(panel, first_lane);
+}
+
+void Tile::fold(const Panel& panel, int first_lane) {
+  in_rounding_mode_of(kernel_,
+                      [&] { kernel_.fold(at(states_, first_lane), panel, problem_.options); });
 }
 
 void Tile::merge_lanes(States into, States from, int64_t count) {
@@ -82,6 +87,7 @@ namespace {
 
 template <int kBytes>
 void copy_words(const char* from, ptrdiff_t from_pitch, char* to, ptrdiff_t to_pitch, int count) {
+#pragma GCC unroll 4
   for (int i = 0; i < count; ++i) std::memcpy(to + i * to_pitch, from + i * from_pitch, kBytes);
 }
 
@@ -96,15 +102,17 @@ void Tile::pack(char* to, int64_t pitch, int count) const {
   }
 }
 
-void Tile::merge_packed(const char* from, int64_t pitch, int count) {
+void Tile::unpack(const char* from, int64_t pitch, int64_t parts, int64_t part_pitch) {
   const int bytes = kernel_.word_bytes;
-  const States other = spare(count);
-  kernel_.clear(at(other, (groups(count) - 1) * workspace_.staging.lanes), 1);
-  for (int word = 0; word < words(); ++word) {
-    (bytes == 4 ? copy_words<4> : copy_words<8>)(from + word * bytes, pitch,
-                                                 other.data + word * other.plane, bytes, count);
+  for (int64_t part = 0; part < parts; ++part, from += part_pitch) {
+    const States to = part == 0 ? states_ : spare(lanes_);
+    kernel_.clear(at(to, (groups(lanes_) - 1) * workspace_.staging.lanes), 1);
+    for (int word = 0; word < words(); ++word) {
+      (bytes == 4 ? copy_words<4> : copy_words<8>)(from + word * bytes, pitch,
+                                                   to.data + word * to.plane, bytes, lanes_);
+    }
+    if (part > 0) merge(to, lanes_);
   }
-  merge(other, count);
 }
 
 void Tile::fold_initial(Range outputs) {
@@ -120,9 +128,7 @@ void Tile::fold_initial(Range outputs) {
     }
     patch.tables[kFirst] = patch.tables[kSecond] = table;
   }
-  std::fill_n(workspace_.lane_positions, kMaxLanes, 0);
-  Panel panel{};
-  panel.lane_positions = workspace_.lane_positions;
+  Panel panel;
   fold({initial, initial, {}}, patch, panel, 0);
 }
 

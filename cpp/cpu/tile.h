@@ -37,6 +37,7 @@ class Tile {
 
   // Folds a patch into the states from `first_lane` on. `panel` brings positions and freshness.
   void fold(const Operand (&operands)[kRoles], const Patch& patch, Panel& panel, int first_lane);
+  void fold(const Panel& panel, int first_lane);
 
   // Merges lanes [wrap][outputs][inner] into lanes [outputs].
   void collapse(int wrap, int outputs, int inner);
@@ -44,9 +45,9 @@ class Tile {
   void merge(States from, int count);
   void copy(States from, States to, int count) const;
 
-  // To and from the packed form of a StateExchange.
+  // To and from the packed form of a StateExchange. Several parts are merged in order.
   void pack(char* to, int64_t pitch, int count) const;
-  void merge_packed(const char* from, int64_t pitch, int count);
+  void unpack(const char* from, int64_t pitch, int64_t parts, int64_t part_pitch);
 
   // Adds `initial` and writes the results. Returns whether any output is undecided.
   bool finish(Range outputs, Undecided& undecided);

@@ -33,8 +33,8 @@ class Traversal {
     for (int64_t row = rows.begin; row < rows.end;) {
       const int64_t run = divide(row, stream_.size), within = row - run * stream_.size;
       const int64_t length = std::min(stream_.size - within, rows.end - row);
-      const Offsets start = origin_ + stream_.stride * within +
-                            problem_.plan.reduced.locate(run, layout_.stream);
+      const Offsets start =
+          origin_ + stream_.stride * within + problem_.plan.reduced.locate(run, layout_.stream);
       layout_.along ? fold_along(start, row, length) : fold_across(start, row, length);
       row += length;
     }
@@ -86,6 +86,7 @@ class Traversal {
     const Axes& kept = problem_.plan.kept;
     int64_t* entry = workspace_.tables[role];
     tables_[role] = entry;
+    workspace_.reader.forget_mask();
     // An odometer over the kept axes spares a division for each lane.
     int64_t digits[Axes::kCapacity], offset = 0;
     for (int d = kept.rank - 1; d >= 0; --d) {
@@ -110,7 +111,8 @@ class Traversal {
   void fold(const Patch& patch, int64_t row, int first_lane, bool fresh) {
     panel_.fresh = fresh;
     panel_.position = row * layout_.inner;
-    panel_.lane_positions = workspace_.lane_positions + (panel_.lane_positions_pitch ? first_lane : 0);
+    panel_.lane_positions =
+        workspace_.lane_positions + (panel_.lane_positions_pitch ? first_lane : 0);
     tile_.fold(problem_.operands, patch, panel_, first_lane);
   }
 
@@ -139,8 +141,13 @@ class Traversal {
     const auto fold_steps = [&](int64_t step, int steps, int lanes, bool ragged) {
       const int most = capacity_ / steps & -vector_;
       for (int lane = 0; lane < lanes; lane += most) {
-        Patch patch{start + stream_.stride * (step * wrap), stream_.stride * wrap, lane_stride_,
-                    steps, std::min(most, lanes - lane), false, ragged};
+        Patch patch{start + stream_.stride * (step * wrap),
+                    stream_.stride * wrap,
+                    lane_stride_,
+                    steps,
+                    std::min(most, lanes - lane),
+                    false,
+                    ragged};
         if (problem_.row_order) {
           patch.origin = origin_;
           patch.run_order = {problem_.row_order + row + step, size_t(length - step)};

@@ -48,7 +48,10 @@ JR_INLINE Exponential<V> exponential(V x, V correction) {
   if constexpr (L::kSingle) {
     curve = polynomial(r, 0x1p-1f, 0x1.5554dep-3f, 0x1.55551ap-5f, 0x1.120b62p-7f, 0x1.6d10fcp-10f);
   } else {
-    curve = polynomial(r, 0x1.0000000000001p-1, 0x1.5555555555556p-3, 0x1.5555555553d68p-5, 0x1.11111111109b5p-7, 0x1.6c16c17889ef1p-10, 0x1.a01a01a7c2efep-13, 0x1.a019b9149a41cp-16, 0x1.71de0db2f6b19p-19, 0x1.28917c89a43a7p-22, 0x1.af389ecfc4b9cp-26);
+    curve = polynomial(r, 0x1.0000000000001p-1, 0x1.5555555555556p-3, 0x1.5555555553d68p-5,
+                       0x1.11111111109b5p-7, 0x1.6c16c17889ef1p-10, 0x1.a01a01a7c2efep-13,
+                       0x1.a019b9149a41cp-16, 0x1.71de0db2f6b19p-19, 0x1.28917c89a43a7p-22,
+                       0x1.af389ecfc4b9cp-26);
   }
   return {shifted_k, multiply_add(r * r, curve, r)};
 }
@@ -75,7 +78,9 @@ JR_INLINE Logarithm<V> logarithm(DoubleWord<V> x) {
   if constexpr (L::kSingle) {
     curve = polynomial(w, 0x1.55555cp-1f, 0x1.997c3p-2f, 0x1.2ee61p-2f);
   } else {
-    curve = polynomial(w, 0x1.5555555555558p-1, 0x1.99999999952e2p-2, 0x1.2492492df148dp-2, 0x1.c71c62e5800a1p-3, 0x1.7462b4ab2ef6bp-3, 0x1.39fe606542ddep-3, 0x1.2b584aae78a57p-3);
+    curve = polynomial(w, 0x1.5555555555558p-1, 0x1.99999999952e2p-2, 0x1.2492492df148dp-2,
+                       0x1.c71c62e5800a1p-3, 0x1.7462b4ab2ef6bp-3, 0x1.39fe606542ddep-3,
+                       0x1.2b584aae78a57p-3);
   }
   return {k * L::kLn2Head, f + multiply_add(z, w * curve - f, k * L::kLn2Tail)};
 }

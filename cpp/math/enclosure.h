@@ -51,8 +51,10 @@ struct Interval {
 
   JR_INLINE Rounded<float> round(FloatFormat format) const {
     const bool single = format.precision == 24;
-    const F32 bottom = cast<float>(single ? low : round_to(format, low));
     const F32 top = cast<float>(single ? high : round_to(format, high));
+    const F32 bottom = single                                  ? cast<float>(low)
+                       : all_of(bits_of(low) == bits_of(high)) ? top
+                                                               : cast<float>(round_to(format, low));
     return Rounded<float>(top, (bits_of(bottom) == bits_of(top)) | (is_nan(bottom) & is_nan(top)));
   }
 };

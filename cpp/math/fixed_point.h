@@ -62,8 +62,8 @@ struct FixedPoint {
   // Each pass rounds the terms to one limb's last place, and leaves the rest to the next.
   JR_INLINE void add_slices(F64* terms, int count, double largest) {
     for (int j = limb_of(largest); j >= 0; --j) {
-      const uint64_t magic_bits =
-          uint64_t(kLowest + j * kLimbBits + 52 + 1023) << 52 | uint64_t{1} << 51;
+      const uint64_t magic_bits = uint64_t(kLowest + j * kLimbBits + 52 + 1023) << 52 | uint64_t{1}
+                                                                                            << 51;
       const double magic = reinterpret<double>(magic_bits);
       U64 slices(0), left(0);
       for (int i = 0; i < count; ++i) {

@@ -24,13 +24,19 @@ inline constexpr double kInfinity = Float<double>::kInfinity;
 inline constexpr double kNan = Float<double>::kNan;
 
 template <class V>
-JR_INLINE auto is_nan(V x) { return x != x; }
+JR_INLINE auto is_nan(V x) {
+  return x != x;
+}
 
 template <class V>
-JR_INLINE auto is_finite(V x) { return magnitude(x) < Float<ElementOf<V>>::kInfinity; }
+JR_INLINE auto is_finite(V x) {
+  return magnitude(x) < Float<ElementOf<V>>::kInfinity;
+}
 
 template <class V>
-JR_INLINE V canonical_nan(V x) { return select(x == x, x, Float<ElementOf<V>>::kNan); }
+JR_INLINE V canonical_nan(V x) {
+  return select(x == x, x, Float<ElementOf<V>>::kNan);
+}
 
 // `size`, which is not negative, with the sign of `x`.
 template <class V>

@@ -32,6 +32,8 @@ using ElementOf = decltype(lane(V(), 0));
 
 // The bits of `x`, as unsigned integers.
 template <class V>
-JR_INLINE auto bits_of(V x) { return reinterpret<UintOf<ElementOf<V>>>(x); }
+JR_INLINE auto bits_of(V x) {
+  return reinterpret<UintOf<ElementOf<V>>>(x);
+}
 
 }  // namespace jaxreduce::inline JR_TARGET

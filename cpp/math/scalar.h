@@ -18,7 +18,9 @@ template <class T>
 using Like = std::type_identity_t<T>;
 
 template <Number To, Number From>
-JR_INLINE To cast(From x) { return static_cast<To>(x); }
+JR_INLINE To cast(From x) {
+  return static_cast<To>(x);
+}
 
 template <Number To, Number From>
 JR_INLINE To reinterpret(From x) {
@@ -29,13 +31,19 @@ JR_INLINE To reinterpret(From x) {
 }
 
 template <Number T>
-JR_INLINE T select(bool mask, T a, Like<T> b) { return mask ? a : b; }
+JR_INLINE T select(bool mask, T a, Like<T> b) {
+  return mask ? a : b;
+}
 
 // Both give `b` if either is NaN.
 template <Number T>
-JR_INLINE T greater_of(T a, Like<T> b) { return a > b ? a : b; }
+JR_INLINE T greater_of(T a, Like<T> b) {
+  return a > b ? a : b;
+}
 template <Number T>
-JR_INLINE T lesser_of(T a, Like<T> b) { return a < b ? a : b; }
+JR_INLINE T lesser_of(T a, Like<T> b) {
+  return a < b ? a : b;
+}
 
 JR_INLINE float magnitude(float x) { return fabsf(x); }
 JR_INLINE double magnitude(double x) { return fabs(x); }
@@ -48,15 +56,21 @@ JR_INLINE double fused(double a, double b, double c) { return fma(a, b, c); }
 
 // a * b + c, rounded once or twice, whichever is faster.
 template <Number T>
-JR_INLINE T multiply_add(T a, Like<T> b, Like<T> c) { return fused(a, b, c); }
+JR_INLINE T multiply_add(T a, Like<T> b, Like<T> c) {
+  return fused(a, b, c);
+}
 
 JR_INLINE bool any_of(bool mask) { return mask; }
 JR_INLINE bool all_of(bool mask) { return mask; }
 
 template <Number T>
-JR_INLINE T lane(T x, int) { return x; }
+JR_INLINE T lane(T x, int) {
+  return x;
+}
 template <Number T>
-JR_INLINE void set_lane(T& x, int, Like<T> value) { x = value; }
+JR_INLINE void set_lane(T& x, int, Like<T> value) {
+  x = value;
+}
 
 // The operand of greater magnitude, then the other.
 JR_INLINE void order_by_magnitude(double a, double b, double& large, double& small) {
@@ -72,11 +86,15 @@ JR_INLINE double add_up(double a, double b) { return __dadd_ru(a, b); }
 JR_INLINE double fused_up(double a, double b, double c) { return __fma_ru(a, b, c); }
 #else
 template <Number T>
-JR_INLINE T add_up(T a, T b) { return a + b; }
+JR_INLINE T add_up(T a, T b) {
+  return a + b;
+}
 JR_INLINE double fused_up(double a, double b, double c) { return fma(a, b, c); }
 #endif
 template <Number T>
-JR_INLINE T subtract_up(T a, T b) { return add_up(a, -b); }
+JR_INLINE T subtract_up(T a, T b) {
+  return add_up(a, -b);
+}
 JR_INLINE double multiply_add_up(double a, double b, double c) { return fused_up(a, b, c); }
 
 }  // namespace jaxreduce::inline JR_TARGET

@@ -72,12 +72,12 @@ struct ExactSum : Reducer<typename Term::Input, double, ExactOutput<Term>> {
   JR_INLINE static State identity() { return {}; }
 
   template <class Block>
-  JR_INLINE static void fold(State& state, const Block& block, const Options& options) {
-    if (options.divide) state.count = state.count + block.count();
+  JR_INLINE static void fold(State& state, const Block& block,
+                             [[maybe_unused]] const Options& options) {
     if constexpr (std::is_same_v<Term, Value<float>>) {
-      if (options.format.precision <= 11) return fold_coarsely(state.sum, block);
+      if (options.format.precision <= 11) return fold_coarsely(state, block);
     }
-    block.for_each([&](int i) JR_LAMBDA {
+    state.count = state.count + block.for_each([&](int i) JR_LAMBDA {
       const Parts term = Term::read(block, i);
       if constexpr (Term::kForm == Form::kProduct) {
         state.sum.add_product(term.a, term.b);
@@ -96,7 +96,8 @@ struct ExactSum : Reducer<typename Term::Input, double, ExactOutput<Term>> {
   JR_INLINE static Finished<ExactOutput<Term>, 1> finish(const State& state, const Options& options,
                                                          int) {
     auto enclosure = state.sum.enclosure();
-    if (options.divide) enclosure = enclosure.divided_by(greater_of(state.count, F64(options.empty_is_zero)));
+    if (options.divide)
+      enclosure = enclosure.divided_by(greater_of(state.count, F64(options.empty_is_zero)));
     if (options.root) enclosure = enclosure.root();
     const auto result = enclosure.round(options.format);
     return {{result.value}, result.certain};
@@ -105,15 +106,15 @@ struct ExactSum : Reducer<typename Term::Input, double, ExactOutput<Term>> {
  private:
   // For a result in half precision, floats bound short runs tightly enough, at half the cost.
   template <class Block>
-  JR_INLINE static void fold_coarsely(NarrowBounds& sum, const Block& block) {
+  JR_INLINE static void fold_coarsely(State& state, const Block& block) {
     block.template for_each_run<16>([&](const auto& run) JR_LAMBDA {
       F32 upper(0), negated(0);
-      run.for_each([&](int i) JR_LAMBDA {
+      state.count = state.count + run.for_each([&](int i) JR_LAMBDA {
         const F32 x = run.get(i, 0);
         upper = add_up(upper, x);
         negated = subtract_up(negated, x);
       });
-      sum.merge({cast<double>(upper), cast<double>(negated)});
+      state.sum.merge({cast<double>(upper), cast<double>(negated)});
     });
   }
 };

@@ -25,13 +25,13 @@ struct FixedSum : Reducer<typename Term::Input, double, ExactOutput<Term>> {
   JR_INLINE static State identity() { return {}; }
 
   template <class Block>
-  JR_INLINE static void fold(State& state, const Block& block, const Options& options) {
-    if (options.divide) state.count = state.count + block.count();
+  JR_INLINE static void fold(State& state, const Block& block, const Options&) {
     state.finite.reserve(kDoublesPerTerm * block.size());
     if constexpr (kLanes > 1) {
       if (fold_in_slices(state, block)) return;
     }
-    block.for_each([&](int i) JR_LAMBDA { add_term(state, Term::read(block, i)); });
+    state.count = state.count +
+                  block.for_each([&](int i) JR_LAMBDA { add_term(state, Term::read(block, i)); });
   }
 
   JR_INLINE static void merge(State& state, const State& other) {
@@ -48,7 +48,7 @@ struct FixedSum : Reducer<typename Term::Input, double, ExactOutput<Term>> {
     for (int at = 0; at < live_lanes; ++at) {
       LongFloat value = size.leading_bits(at);
       if (value.mantissa == 0) continue;
-      if (options.divide) value.divide(uint64_t(greater_of(lane(state.count, at), 1.0)));
+      if (options.divide) value.divide(uint64_t(clamp(lane(state.count, at), 1, 0x1p53)));
       if (options.root) value.take_root();
       set_lane(result, at, value.round(options.format));
     }
@@ -65,7 +65,8 @@ struct FixedSum : Reducer<typename Term::Input, double, ExactOutput<Term>> {
 
   JR_OUTLINE static void add_term(State& state, const Parts& term) {
     const auto finite = is_finite(term.a) & is_finite(term.b);
-    state.special = select(finite, state.special, state.special + (kProduct ? term.a * term.b : term.a));
+    state.special =
+        select(finite, state.special, state.special + (kProduct ? term.a * term.b : term.a));
     const F64 a = select(finite, term.a, 0.0), b = select(finite, term.b, 0.0);
     if constexpr (kProduct && !Term::kNarrow) {
       state.finite.add_product(a, b);
@@ -80,7 +81,7 @@ struct FixedSum : Reducer<typename Term::Input, double, ExactOutput<Term>> {
   JR_INLINE static bool fold_in_slices(State& state, const Block& block) {
     F64 terms[kDoublesPerTerm * kMaxBlock];
     F64 total(0);  // of the magnitudes: it bounds each of them, and keeps NaN
-    block.for_each([&](int i) JR_LAMBDA {
+    const F64 count = block.for_each([&](int i) JR_LAMBDA {
       const auto [a, b] = Term::read(block, i);
       const F64 head = kProduct ? a * b : a;
       terms[i] = head;
@@ -98,6 +99,7 @@ struct FixedSum : Reducer<typename Term::Input, double, ExactOutput<Term>> {
     double largest = 0;
     for (int at = 0; at < kLanes; ++at) largest = greater_of(lane(total, at), largest);
     state.finite.add_slices(terms, kDoublesPerTerm * block.size(), largest);
+    state.count = state.count + count;
     return true;
   }
 };

@@ -170,7 +170,9 @@ struct WeightedLogSumExp : Reducer<T> {
           select(magnitude(x) < kHuge, weight.exponent, clamp(weight.exponent, -32, 32));
     }
 
-    JR_INLINE V level() const { return multiply_add(weight.exponent, V(Logarithms<T>::kLn2Head), x); }
+    JR_INLINE V level() const {
+      return multiply_add(weight.exponent, V(Logarithms<T>::kLn2Head), x);
+    }
   };
 };
 

@@ -79,11 +79,11 @@ struct NarrowPowerSum : Reducer<float, double> {
 
   template <class Block>
   JR_INLINE static void fold(State& state, const Block& block, const Options& options) {
-    block.for_each([&](int i) JR_LAMBDA {
+    const F64 count = block.for_each([&](int i) JR_LAMBDA {
       const Parts term = Power::read(block, i);
       state.total = state.total + Power::of(term.a, term.b);
     });
-    if (options.divide) state.count = state.count + block.count() * options.elements_per_term;
+    state.count = state.count + count * options.elements_per_term;
   }
 
   JR_INLINE static void merge(State& state, const State& other) {
@@ -133,11 +133,11 @@ struct ScaledPowerSum : Reducer<double> {
     });
     rescale(state, unit_for(largest));
     const F64 inverse = reciprocal_bound(state.unit);
-    block.for_each([&](int i) JR_LAMBDA {
+    const F64 count = block.for_each([&](int i) JR_LAMBDA {
       const Parts term = Power::read(block, i);
       accumulate(state.total, Power::of(term.a * inverse, term.b * inverse));
     });
-    if (options.divide) state.count = state.count + block.count() * options.elements_per_term;
+    state.count = state.count + count * options.elements_per_term;
   }
 
   JR_INLINE static void merge(State& state, State other) {

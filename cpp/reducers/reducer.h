@@ -8,8 +8,9 @@
 //
 // A Block is up to kMaxBlock terms for each lane. It is cheap to read more than once.
 //
-//   block.for_each(f)           calls f(i) for each term, and prefetches what follows the block
-//   block.peek_each(f)          the same without the prefetch, for any other pass
+//   block.for_each(f)           calls f(i) for each term, prefetches what follows the block, and
+//                               returns how many terms are valid, as doubles
+//   block.peek_each(f)          only calls f(i), for any other pass
 //   block.peek_pairs(f)         calls f(i, j) for pairs that cover the terms, some perhaps twice
 //   block.for_each_run<n>(f)    calls f(run) for blocks of at most n terms
 //   block.valid(i)              where term i is neither masked nor skipped
@@ -17,7 +18,6 @@
 //   block.get(i, fill, role)    the same with `fill` where it is not valid
 //   block.wide(i, fill, role)   the same as doubles
 //   block.any_term()            a valid term, or 0 where there is none
-//   block.count()               how many terms are valid, as doubles
 //   block.position(i)           where each lane's term i stands among the terms of its output
 #pragma once
 

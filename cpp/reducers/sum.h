@@ -21,13 +21,12 @@ struct CascadeSum : Reducer<T, double> {
   JR_INLINE static State identity() { return {}; }
 
   template <class Block>
-  JR_INLINE static void fold(State& state, const Block& block, const Options& options) {
+  JR_INLINE static void fold(State& state, const Block& block, const Options&) {
     block.template for_each_run<kRun>([&](const auto& run) JR_LAMBDA {
       Lanes<T> sum(0);
-      run.for_each([&](int i) JR_LAMBDA { sum = sum + run.get(i, 0); });
+      state.count = state.count + run.for_each([&](int i) JR_LAMBDA { sum = sum + run.get(i, 0); });
       add(state, cast<double>(sum));
     });
-    if (options.divide) state.count = state.count + block.count();
   }
 
   JR_INLINE static void merge(State& state, const State& other) {
@@ -64,7 +63,8 @@ void register_sum(Registrar r) {
   using Unsigned = ExactSum<LongInteger<uint32_t>>;
   constexpr Options kSum{.complex = Complex::kEachPart};
   constexpr Options kMean{.complex = Complex::kEachPart, .divide = true};
-  constexpr Options kMeanOrZero{.complex = Complex::kEachPart, .divide = true, .empty_is_zero = true};
+  constexpr Options kMeanOrZero{
+      .complex = Complex::kEachPart, .divide = true, .empty_is_zero = true};
   r.template add<Sum32, Sum64, IntegerSum<int32_t>, IntegerSum<int64_t>>("sum", kSum);
   r.template add<Sum32, Sum64, Signed>("mean", kMean);
   r.template add<Unsigned>("unsigned_mean", kMean);

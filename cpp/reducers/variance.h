@@ -29,12 +29,12 @@ struct NarrowVariance : Reducer<float, double> {
       state.center = select(started, state.center, select(is_finite(first), first, 0.0));
     }
     const F32 center = cast<float>(state.center);  // exact: centers are floats
-    block.for_each([&](int i) JR_LAMBDA {
+    const F64 count = block.for_each([&](int i) JR_LAMBDA {
       const F64 deviation = block.wide(i, center) - state.center;
       state.sum = state.sum + deviation;
       state.squares = multiply_add(deviation, deviation, state.squares);
     });
-    state.count = state.count + block.count();
+    state.count = state.count + count;
   }
 
   JR_INLINE static void merge(State& state, State other) {
@@ -100,12 +100,11 @@ struct WideVariance : Reducer<double> {
   template <class Block>
   JR_INLINE static void fold(State& state, const Block& block, const Options&) {
     F64 largest = state.unit;
-    block.peek_each([&](int i) JR_LAMBDA {
+    const F64 count = state.count + block.for_each([&](int i) JR_LAMBDA {
       for (int p = 0; p < kParts; ++p) largest = greater_of(magnitude(block.get(i, 0, p)), largest);
     });
     rescale(state, unit_for(largest));
     const F64 inverse = reciprocal_bound(state.unit);
-    const F64 count = state.count + block.count();
     for (int p = 0; p < kParts; ++p) {
       // Terms are below 4, so a sum that starts from this is always the larger operand.
       constexpr double kBallast = 16 * kMaxBlock;

@@ -67,7 +67,10 @@ __attribute__((noinline)) void step(Fiber& fiber) {
 
 void run_block(int threads) {
   Fiber* const fibers = scheduler->fibers;
-  for (int t = 0; t < threads; ++t) fibers[t].finished = fibers[t].barriers = 0;
+  for (int t = 0; t < threads; ++t) {
+    fibers[t].finished = false;
+    fibers[t].barriers = 0;
+  }
   for (int barrier = 0; !fibers[0].finished; ++barrier) {
     scheduler->any[barrier % 2] = false;
     for (int turn = 0; turn < threads; ++turn) {

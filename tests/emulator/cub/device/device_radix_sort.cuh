@@ -30,9 +30,11 @@ struct DeviceRadixSort {
     std::memset(scratch, 0xa5, bytes);
     std::vector<int> order(count);
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, {}, [&](int i) { return uint64_t{keys.Current()[i]} << (64 - end_bit); });
+    std::ranges::stable_sort(order, {},
+                             [&](int i) { return uint64_t{keys.Current()[i]} << (64 - end_bit); });
     for (DoubleBuffer<T>* buffer : {&keys, &values}) {
-      for (int i = 0; i < count; ++i) buffer->buffers[!buffer->selector][i] = buffer->Current()[order[i]];
+      for (int i = 0; i < count; ++i)
+        buffer->buffers[!buffer->selector][i] = buffer->Current()[order[i]];
       buffer->selector ^= 1;
     }
     return cudaSuccess;

@@ -1,0 +1,61 @@
+"""Trains one model on 1, 2 and 8 devices. With our sum the weights agree to the last bit."""
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh, PartitionSpec
+
+import jaxreduce as jr
+
+MICROBATCH = 16  # the same on any number of devices
+
+
+def loss(weights: list[Array], batch: tuple[Array, Array]) -> Array:
+    inputs, targets = batch
+    return jnp.mean((jnp.tanh(inputs @ weights[0]) @ weights[1] - targets) ** 2)
+
+
+def our_mean(gradients: Array) -> Array:
+    return jr.mean(gradients, 0, axis_name="devices")
+
+
+def plain_mean(gradients: Array) -> Array:
+    return lax.pmean(jnp.mean(gradients, 0), "devices")
+
+
+def train(devices: int, mean: Callable[[Array], Array]) -> int:
+    def step(weights: list[Array], microbatches: Any) -> list[Array]:
+        # Without the cast, grad would sum over the devices itself, with XLA's psum.
+        local = lax.pcast(weights, "devices", to="varying")
+        gradients = lax.map(lambda batch: jax.grad(loss)(local, batch), microbatches)
+        return jax.tree.map(lambda w, g: w - 0.125 * mean(g), weights, gradients)
+
+    mesh = Mesh(np.array(jax.devices("cpu")[:devices]), ("devices",))
+    whole, split = PartitionSpec(), PartitionSpec("devices")
+    run = jax.jit(jax.shard_map(step, mesh=mesh, in_specs=(whole, split), out_specs=whole))
+
+    rng = np.random.default_rng(0)
+    weights = [rng.standard_normal(shape, np.float32) / 4 for shape in ((20, 32), (32, 1))]
+    for _ in range(30):
+        inputs = rng.standard_normal((16, MICROBATCH, 20), np.float32)
+        weights = jax.block_until_ready(run(weights, (inputs, np.sin(inputs[..., :1]))))
+    return zlib.crc32(b"".join(np.asarray(w).tobytes() for w in weights))
+
+
+def main() -> None:
+    jax.config.update("jax_num_cpu_devices", 8)
+    for name, mean in (("jaxreduce", our_mean), ("jax", plain_mean)):
+        print(
+            f"{name:10}",
+            *(f"{devices} devices: {train(devices, mean):08x}" for devices in (1, 2, 8)),
+            sep="  ",
+        )
+
+
+if __name__ == "__main__":
+    main()

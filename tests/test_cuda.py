@@ -1,0 +1,101 @@
+"""What is particular to the CUDA kernels. They run on a GPU, or on the host with --emulate-cuda."""
+
+import data
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from numpy.testing import assert_array_equal
+from oracle import assert_keeps_promise, slices
+
+import jaxreduce as jr
+from jaxreduce import _ffi
+
+TUNINGS = {
+    "one warp": {"thread_bits": 5, "column_bits": 2},
+    "never split": {"thread_bits": 7, "enough_blocks": 1, "loads_per_thread": 1000},
+    "always split": {"thread_bits": 6, "loads_per_split": 1, "piece_rows": 16},
+    "two blocks": {"thread_bits": 6, "loads_per_split": 1, "max_blocks": 2, "piece_rows": 100},
+    "default": {},
+}
+
+
+@pytest.fixture(params=TUNINGS)
+def tuned(request, set_tuning, x64):
+    set_tuning(**TUNINGS[request.param])
+
+
+SHAPES = [
+    ((70_001,), 0),
+    ((3, 20_001), 1),
+    ((20_001, 3), 0),
+    ((900, 70), 0),
+    ((300, 5, 21), (0, 2)),
+]
+
+
+@pytest.mark.parametrize(("shape", "axis"), SHAPES + data.LAYOUTS[1:5], ids=str)
+def test_each_element_is_covered_once_under_any_tuning(tuned, shape, axis):
+    """Random 64-bit terms cannot be missed or repeated without changing the sum."""
+    x = data.generator().integers(0, 2**63, shape)
+    assert_array_equal(jr.sum(x, axis), x.sum(axis))
+    for dtype in (np.uint8, np.float16, np.float32):
+        small = (x % 200).astype(dtype)
+        assert_array_equal(
+            jr.sum(small, axis, np.float32, where=x % 3 > 0), (x % 200 * (x % 3 > 0)).sum(axis)
+        )
+        if isinstance(axis, int):
+            assert_array_equal(jr.argmax(small, axis), small.argmax(axis))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32, np.float64])
+@pytest.mark.parametrize(("shape", "axis"), [((9001,), 0), ((3, 5001), 1), ((2001, 5), 0)], ids=str)
+def test_promises_hold_under_any_tuning(tuned, dtype, shape, axis):
+    """Each tuning merges the states in another order."""
+    hard, easy = data.cancelling(shape, axis, dtype), (1 + data.normal(shape) / 64).astype(dtype)
+    for x, names in (
+        (hard, ["sum", "mean", "l2_norm"]),
+        (easy, ["sum", "prod", "var", "logsumexp", "l3_norm"]),
+    ):
+        for name in names:
+            assert_keeps_promise(name, getattr(jr, name)(x, axis), slices(x, axis))
+
+
+@pytest.mark.parametrize("width", [1, 5])
+def test_segments_under_any_tuning(tuned, width):
+    ids = np.minimum(data.generator().zipf(1.5, 6000), 40) - 2
+    x = data.normal((6000, width))
+    x[ids == 0] = data.cancelling(((ids == 0).sum(), width), 0, np.float32)
+    terms = [column[ids == s] for s in range(30) for column in x.T]
+    assert_keeps_promise("sum", jr.segment_sum(x, ids, 30), terms)
+    assert_keeps_promise("logsumexp", jr.segment_logsumexp(x, ids, 30), terms)
+
+
+@pytest.mark.parametrize("size", [0, 17, 100, 1000, 5000])
+def test_any_scratch_suffices(set_tuning, monkeypatch, size):
+    set_tuning(**TUNINGS["always split"])
+    monkeypatch.setattr(_ffi, "scratch_bytes", lambda x: size)
+    x = data.cancelling((3, 30_000 + size), 1, np.float32)
+    assert_keeps_promise("sum", jax.jit(lambda x: jr.sum(x, 1))(x), x)
+
+
+def test_too_little_scratch_for_segments_is_an_error(set_tuning):
+    arguments = np.ones((1000, 1), np.float32), np.zeros(1000, np.int32)
+    with pytest.raises(Exception, match="scratch is too small"):
+        results = _ffi.custom_call(
+            "cuda", "jaxreduce_segment_v1", [((1, 1), np.float32)], arguments, 999, op="sum_f32"
+        )
+        jax.block_until_ready(results)
+
+
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
+@pytest.mark.parametrize("dtype", oracle.FLOATS, ids=str)
+def test_the_bits_are_those_of_the_cpu(x64, dtype):
+    @jax.jit
+    def run(x):
+        functions = [*(getattr(jr, name) for name in oracle.EXACT), jr.max, jr.argmin]
+        return [f(x, axis) for f in functions for axis in (None, 0, 1)]
+
+    for x in (data.normal((2001, 4099), dtype), data.cancelling((2001, 4099), 1, dtype)):
+        jax.tree.map(oracle.assert_same_bits, run(x), run(jax.device_put(x, jax.devices("cpu")[0])))
