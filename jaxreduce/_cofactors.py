@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxreduce._elementwise import exponent_of, keep, ldexp, power_of_two, times
 
@@ -42,8 +42,9 @@ def cofactor_tangents(
     tangents: Sequence[Array],
     product: Product,
     pool: Callable[[list[Array]], list[Array]],
+    least: Callable[[list[Array]], Array],
 ) -> list[Array]:
-    """For several arrays of factors. `pool` gives each element the sum over its whole product.
+    """For several arrays of factors. `pool` and `least` reduce over each element's product.
 
     The product without i and j is mantissa * u_i * u_j, where u is the reciprocal of a factor
     scaled by half of the product's exponent, so that neither u leaves the range for the other.
@@ -53,14 +54,28 @@ def cofactor_tangents(
     parts = [split(keep(x != 0, x, 1)) for x in factors]
     us = [ldexp(1 / mantissa, jnp.minimum(half - exponent, limit)) for mantissa, exponent in parts]
 
-    def partners(zeros: int) -> list[Array]:
-        """The sum of u_j dx_j over the j that leave no other zero, if i has so many beside it."""
-        terms = [
-            keep((x == 0) == bool(zeros), u * dx)
-            for x, u, dx in zip(factors, us, tangents, strict=True)
-        ]
+    # The smallest factors have by far the largest u. Taking an element's own term out of a sum that
+    # held theirs too would cancel, so they are summed apart. So are the zeros.
+    exponents = [keep(x != 0, e, jnp.inf) for x, (_, e) in zip(factors, parts, strict=True)]
+    smallest = least(exponents)
+
+    def partners(members: list[Array], zeros: int) -> list[Array]:
+        """The sum of u_j dx_j over the other members, where i has so many zeros beside it."""
+        terms = [keep(m, u * dx) for m, u, dx in zip(members, us, tangents, strict=True)]
         pooled = zip(factors, pool(terms), terms, strict=True)
         return [keep(_other_zeros(x, product) == zeros, whole - own) for x, whole, own in pooled]
 
+    shares = (
+        partners([(e == smallest) & (e < jnp.inf) for e in exponents], 0),
+        partners([(e != smallest) & (e < jnp.inf) for e in exponents], 0),
+        partners([x == 0 for x in factors], 1),
+    )
     scale = times(product.mantissa, 1 + product.exponent - 2 * half)
-    return [scale * (u * (a + b)) for u, a, b in zip(us, partners(0), partners(1), strict=True)]
+    return [scale * (u * (a + b + c)) for u, a, b, c in zip(us, *shares, strict=True)]
+
+
+def times_cofactor(cofactor: Array, dx: Array) -> Array:
+    """cofactor * dx. Where the cofactor has overflowed, a tangent of 0 still gives 0."""
+    overflowed, largest = jnp.isinf(cofactor), jnp.finfo(cofactor.dtype).max
+    finite = keep(~overflowed, cofactor, jnp.nan_to_num(lax.stop_gradient(cofactor)))
+    return times(finite * dx, jnp.where(overflowed, largest, 1))

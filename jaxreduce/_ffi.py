@@ -83,7 +83,6 @@ def _reduction(
     slow: bool = False,
     window: Sequence[Array] = (),
 ) -> list[Array]:
-    operands = _stretch_small(call, operands)
     if call.orders:
         # XLA cancels these transposes against those of the batching rule.
         pairs = zip(operands, call.orders, strict=False)
@@ -105,7 +104,7 @@ def reduce(platform: str, call: Call, operands: Operands, slow: bool = False) ->
     if operands.initial is not None and math.prod(operands.initial.shape) != 1:
         operands = operands._replace(initial=jnp.broadcast_to(operands.initial, shape))
     results = [(shape, dtype) for dtype in call.dtypes]
-    return _reduction(platform, REDUCE, call, operands, results, slow)
+    return _reduction(platform, REDUCE, call, _stretch_small(call, operands), results, slow)
 
 
 def segment(

@@ -12,19 +12,20 @@ from jax.typing import ArrayLike
 from jaxreduce import _arguments, _dtypes
 from jaxreduce._arguments import Axes, Axis
 from jaxreduce._call import Call, Operands, shard_alike
-from jaxreduce._elementwise import both, keep, widen
+from jaxreduce._elementwise import both, exponent_of, keep, ldexp, power_of_two, widen
 from jaxreduce._extremes import extreme
 from jaxreduce._linear import broadcast_like, dot, scale_rows, total
 from jaxreduce._primitive import Reduction, squeeze
 
 
 class Parts(NamedTuple):
-    """The kernel's outputs. `value` is peak + log|scaled_sum|, and the peak has no derivative."""
+    """The kernel's outputs. `value` is peak + log_sum, and the peak has no derivative."""
 
     value: Array
     peak: Array
-    scaled_sum: Array
+    scaled_sum: Array  # of b * exp(x - peak) / 2^exponent
     log_sum: Array
+    exponent: Any = None  # only with weights
 
 
 def _stand_in(call: Call, operands: Operands) -> Parts:
@@ -35,7 +36,7 @@ def _stand_in(call: Call, operands: Operands) -> Parts:
     shift = keep(jnp.isfinite(peak), peak)
     scaled_sum = jnp.sum(b * jnp.exp(x - shift), call.axes, keepdims=True)
     log_sum = jnp.log(abs(scaled_sum))
-    return Parts(shift + log_sum, peak, scaled_sum, log_sum)
+    return Parts(shift + log_sum, peak, scaled_sum, log_sum, jnp.zeros_like(peak))
 
 
 def shifted(x: Array, peak: Array, mask: Array | None) -> Array:
@@ -46,20 +47,27 @@ def shifted(x: Array, peak: Array, mask: Array | None) -> Array:
 # XLA's fused sum and a checkpoint for each operand, or the broadcast terms would be stored.
 @functools.partial(jax.checkpoint, static_argnums=(0, 1))
 def _weighted_share(
-    axes: Axes, in_b: bool, operands: Operands, peak: Array, inverse: Array, tangent: Array
+    axes: Axes, in_b: bool, operands: Operands, parts: Parts, inverse: Array, tangent: Array
 ) -> Array:
-    x, b = widen(operands.x, peak.dtype), keep(operands.mask, widen(operands.y, peak.dtype))
+    x, b = widen(operands.x, inverse.dtype), keep(operands.mask, widen(operands.y, inverse.dtype))
     # An element that b masks has a derivative in b, unless it is not a number.
-    drop = shifted(x, peak, operands.mask & ((b != 0) | (x < jnp.inf)))
-    # In two halves, since a tiny b may meet a huge exponential.
-    half = jnp.exp(jnp.minimum(drop / 2, math.log(jnp.finfo(x.dtype).max) - 1))
-    slope = half * inverse * half if in_b else (b * half) * half * inverse
+    drop = shifted(x, parts.peak, operands.mask & ((b != 0) | (x < jnp.inf)))
+    own = exponent_of(jnp.ones_like(b) if in_b else keep(b != 0, b, 1))
+    doublings = own - parts.exponent
+    # In two halves, since a tiny power of two may meet a huge exponential.
+    largest = jnp.finfo(x.dtype).max
+    half = jnp.exp(jnp.minimum(drop / 2, math.log(largest) - 1))
+    first, second = (
+        jnp.minimum(ldexp(half, f(doublings / 2)), largest) for f in (jnp.floor, jnp.ceil)
+    )
+    slope = (inverse if in_b else b * power_of_two(-own) * inverse) * first * second
     return jnp.sum(keep(operands.mask, slope * widen(tangent, x.dtype)), axes, keepdims=True)
 
 
 def _jvp(call: Call, operands: Operands, tangents: Operands) -> Any:
     dtype = _dtypes.working(call.dtypes[0])
-    parts = Parts(*logsumexp_p.bind(call._replace(dtypes=(call.dtypes[0], *[dtype] * 3)), operands))
+    dtypes = (call.dtypes[0], *[dtype] * (3 if operands.y is None else 4))
+    parts = Parts(*logsumexp_p.bind(call._replace(dtypes=dtypes), operands))
     defined = jnp.isfinite(parts.peak) & (parts.scaled_sum != 0)
     inverse = 1 / keep(defined, parts.scaled_sum, 1)
     mask = both(operands.mask, defined)
@@ -68,12 +76,12 @@ def _jvp(call: Call, operands: Operands, tangents: Operands) -> Any:
         tangent = total(weights * widen(tangents.x, dtype), call.axes, operands.mask)
     else:
         shares = [
-            _weighted_share(call.axes, in_b, operands._replace(mask=mask), parts.peak, inverse, t)
+            _weighted_share(call.axes, in_b, operands._replace(mask=mask), parts, inverse, t)
             for in_b, t in ((False, tangents.x), (True, tangents.y))
             if t is not None
         ]
         tangent = sum(shares[1:], shares[0])
-    return parts, [tangent, None, keep(defined, parts.scaled_sum) * tangent, tangent]
+    return parts, [tangent, None, keep(defined, parts.scaled_sum) * tangent, tangent, None]
 
 
 logsumexp_p = Reduction("logsumexp", _stand_in, _jvp)
@@ -113,7 +121,9 @@ def logsumexp(
     if _dtypes.is_complex(dtype):
         operands = Operands(*(x.astype(dtype) for x in arrays))._replace(mask=mask)
         peak, scaled_sum = _complex_logsumexp(operands, axes)
-        value = peak.real + jnp.log(abs(scaled_sum)) if return_sign else peak + jnp.log(scaled_sum)
+        nonzero = keep(scaled_sum != 0, scaled_sum, 1)
+        value = peak.real + jnp.log(abs(nonzero)) if return_sign else peak + jnp.log(nonzero)
+        value = keep(scaled_sum != 0, value, -jnp.inf)
     else:
         op = "logsumexp" if b is None else "weighted_logsumexp"
         parts = [_dtypes.working(dtype)] * 2 if b is not None else []
@@ -147,7 +157,7 @@ def _softmax(x: Array, mask: Array | None, axes: Axes) -> Array:
 def _softmax_jvp(axes: Axes, primals: Any, tangents: Any) -> tuple[Array, Array]:
     y = _softmax(*primals, axes)
     dx = keep(primals[1], widen(tangents[0], y.dtype))
-    return y, y * dx - scale_rows(y, dot(y, dx, axes, y.dtype))
+    return y, keep(primals[1], y * dx - scale_rows(y, dot(y, dx, axes, y.dtype)))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))

@@ -179,7 +179,8 @@ def _general_norm(size: Array, axes: Axes, order: float) -> Array:
     unit = pick(lax.stop_gradient(size), axes, keepdims=True, initial=start)
     ordinary = (unit > 0) & jnp.isfinite(unit)  # elsewhere the unit is the norm
     counts = ordinary & (size > 0)
-    scale = keep(ordinary, unit, 1)
+    # Powers below the first cannot overflow, and scaling could make small elements vanish.
+    scale = keep(ordinary & (abs(order) > 1), unit, 1)
     powers = total(keep(counts, ratio(keep(counts, size), scale), 1) ** order, axes, counts)
     return keep(ordinary, scale * keep(ordinary, powers, 1) ** (1 / order), unit)
 

@@ -79,8 +79,8 @@ def _vecdot(x: Array, y: Array, axes: Axes, common: DType, dtype: DType) -> Arra
     return _linear.dot_p(Call("dot", terms, axes, (dtype,)), Operands(x, y), False)
 
 
-def _differences(call: Call, operands: Operands, mask: Array | None) -> Array:
-    x, y = (widen(v, call.dtypes[0]) for v in operands[:2])
+def _differences(call: Call, operands: Operands, mask: Array | None, scale: float = 1) -> Array:
+    x, y = (widen(v, call.dtypes[0]) * scale for v in operands[:2])
     return keep(mask, x) - keep(mask, y)
 
 
@@ -108,17 +108,17 @@ def _distance_jvp(call: Call, operands: Operands, tangents: Operands) -> Any:
     # XLA's fused sum, since ours would store the broadcast product. The checkpoint keeps the two
     # operands' terms from sharing the broadcast difference, which would be stored too.
     @jax.checkpoint
-    def half_slope(operands: Operands, mask: Array | None, spread: Any, tangent: Array) -> Array:
-        slope = _differences(call, operands, mask)
+    def share(operands: Operands, mask: Array | None, spread: Any, tangent: Array) -> Array:
+        slope = _differences(call, operands, mask, 0.5)  # a whole one could overflow
         slope = slope if spread is None else ratio(slope, spread)
         return jnp.sum(keep(mask, inner(slope, widen(tangent, dtype))), call.axes, keepdims=True)
 
     shares = [
-        sign * half_slope(operands, mask, spread, tangent)
+        sign * share(operands, mask, spread, tangent)
         for sign, tangent in ((1, tangents.x), (-1, tangents.y))
         if tangent is not None
     ]
-    tangent = sum(shares[1:], shares[0]) * (1 if call.op == "std_about" else 2)
+    tangent = sum(shares[1:], shares[0]) * (2 if call.op == "std_about" else 4)
     if call.op != "squared_distance":
         tangent = ratio(tangent, jnp.maximum(_degrees(call, operands, mask), 0))
     return distance_p.bind(call, operands), [tangent]

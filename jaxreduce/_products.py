@@ -12,9 +12,10 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxreduce import _arguments, _dtypes, _logical
 from jaxreduce._arguments import Axes, Axis
 from jaxreduce._call import Call, Operands
-from jaxreduce._cofactors import Product, cofactor_tangents, cofactors, split
+from jaxreduce._cofactors import Product, cofactor_tangents, cofactors, split, times_cofactor
 from jaxreduce._dtypes import DType
 from jaxreduce._elementwise import keep, live, widen
+from jaxreduce._extremes import extreme
 from jaxreduce._linear import broadcast_like, count, total
 from jaxreduce._primitive import Reduction, squeeze
 from jaxreduce._sums import without_nan
@@ -61,9 +62,13 @@ def _cofactors_jvp(axes: Axes, primals: Any, tangents: Any) -> tuple[list[Array]
     def pool(terms: list[Array]) -> list[Array]:
         return [broadcast_like(_sum_over(terms, axes), own) for own in terms]
 
+    def least(values: list[Array]) -> Array:
+        initial = values[1] if len(values) > 1 else None
+        return extreme("min", axes, Operands(values[0], initial=initial))
+
     (factors,) = primals
     return _cofactors(factors, axes), cofactor_tangents(
-        factors, tangents[0], _product(factors, axes), pool
+        factors, tangents[0], _product(factors, axes), pool, least
     )
 
 
@@ -89,7 +94,7 @@ def _jvp(call: Call, operands: Operands, tangents: Operands) -> Any:
         return [tangent.real, tangent.imag] if is_complex else [tangent]
 
     found: list[Any] = parts_of(
-        [c * dx for c, dx in zip(_cofactors(factors, call.axes), moves, strict=True)]
+        [times_cofactor(c, dx) for c, dx in zip(_cofactors(factors, call.axes), moves, strict=True)]
     )
     if len(results) > len(found):  # only `_product` asks for the mantissa, and it leaves out zeros
         growth = [dx / x for x, dx in zip(factors, moves, strict=True)]

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxreduce import _dtypes
-from jaxreduce._cofactors import Product, cofactor_tangents, cofactors
+from jaxreduce._cofactors import Product, cofactor_tangents, cofactors, times_cofactor
 from jaxreduce._elementwise import keep, same, times, widen
 from jaxreduce._extremes import kernel_for
 from jaxreduce._logsumexp import shifted
@@ -49,7 +49,7 @@ def _is_kept(ids: Array, segments: Any) -> Array:
 
 
 def sum_rule(x: Array, ids: Array, segments: Any) -> Array:
-    return max_rule(x, ids, segments) if x.dtype == bool else sum_rows(x, ids, segments)
+    return max_rule(x, ids, segments) if x.dtype.kind == "b" else sum_rows(x, ids, segments)
 
 
 def _mean_tangent(result: Array, x: Array, ids: Array, segments: Any, dx: Array) -> Array:
@@ -72,7 +72,7 @@ def _extreme_tangent(result: Array, x: Array, ids: Array, segments: Any, dx: Arr
 
 
 def _extreme(op: str, x: Array, ids: Array, segments: Any) -> Array:
-    if x.dtype == bool:
+    if x.dtype.kind == "b":
         return reduce_rows("any" if op == "max" else "all", "i32", [x.dtype], x, ids, segments)[0]
     if x.dtype.itemsize < 4 and not _dtypes.is_inexact(x.dtype):
         # An empty segment gets the far end of the 32-bit range.
@@ -110,7 +110,10 @@ def _cofactor_tangent(_: Array, x: Array, ids: Array, segments: Any, dx: Array) 
     def pool(terms: list[Array]) -> list[Array]:
         return [look_up(sum_rows(terms[0], ids, segments), ids)]
 
-    return cofactor_tangents([x], [dx], _product(x, ids, segments), pool)[0]
+    def least(values: list[Array]) -> Array:
+        return look_up(min_rule(values[0], ids, segments), ids)
+
+    return cofactor_tangents([x], [dx], _product(x, ids, segments), pool, least)[0]
 
 
 @_with_jvp(_cofactor_tangent)
@@ -120,12 +123,12 @@ def _cofactors(x: Array, ids: Array, segments: Any) -> Array:
 
 def _prod_tangent(result: Array, x: Array, ids: Array, segments: Any, dx: Array) -> Array:
     x = keep(_is_kept(ids, segments), widen(x, x.dtype), 1)
-    return sum_rows(_cofactors(x, ids, segments) * dx, ids, segments)
+    return sum_rows(times_cofactor(_cofactors(x, ids, segments), dx), ids, segments)
 
 
 @_with_jvp(_prod_tangent)
 def prod_rule(x: Array, ids: Array, segments: Any) -> Array:
-    if x.dtype == bool:
+    if x.dtype.kind == "b":
         return min_rule(x, ids, segments)
     return join(reduce_rows(*product_kernel(x.dtype), part_dtypes(x.dtype), x, ids, segments))
 

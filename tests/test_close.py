@@ -111,6 +111,23 @@ def test_variance_arguments(kernels, dtype):
     assert np.isnan(jr.var(x, 1, ddof=40)).all()
 
 
+def test_variance_of_complex_parts_that_differ_in_size(kernels):
+    assert jr.var(np.array([1e200 + 1j, 1e200 - 1j])) == 1
+    assert jr.std(np.array([1 + 2.0**-600 * 1j, 1 - 2.0**-600 * 1j])) == 2.0**-600
+
+
+def test_a_deviation_from_a_given_mean_may_overflow(kernels):
+    x = np.array([2.0**1023] + [-(2.0**1023)] * 15)
+    assert jr.std(x, mean=-(2.0**1023)) == 2.0**1022
+
+
+@pytest.mark.parametrize(("value", "order", "norm"), [(1e-30, 0.05, 1e10), (1e30, -0.05, 1e-10)])
+def test_vector_norm_of_a_small_order(kernels, value, order, norm):
+    np.testing.assert_allclose(
+        jr.vector_norm(np.full(100, value, np.float32), ord=order), norm, 1e-4
+    )
+
+
 def test_variance_of_large_integers(kernels):
     assert jr.var(np.int32([2**31 - 1, 2**31 - 3])) == 1
 
@@ -154,6 +171,7 @@ def test_weighted_logsumexp(kernels, dtype, shape):
         ([1, 2], [np.inf, 1], np.inf, 1),
         ([1, 2], [np.nan, 1], np.nan, np.nan),
         ([1e30, 1e30], [3e38, 3e38], 1e30, 1),
+        ([-1e9, -1e9], [1e-12, -1e-15], -1e9, 1),
     ],
 )
 def test_weighted_logsumexp_of_special_values(kernels, a, b, value, sign):

@@ -129,6 +129,12 @@ def test_skipped_elements_get_zero(name):
         (jr.prod, [1e-30, 1e-20], [1e-20, 1e-30]),
         (jr.prod, [1e30, 1e30, 1e-30, 1e-30], [1e-30, 1e-30, 1e30, 1e30]),
         (jr.prod, [0, 1e30, 1e30, 1e-30], [1e30, 0, 0, 0]),
+        (jr.prod, [2.0**100, 2.0**100, 2.0**-100], [1, 1, np.inf]),
+        (lambda x: jr.logsumexp(x, b=np.float32([3, 1]) * 2.0**-50), [-1e9, -1e9], [0.75, 0.25]),
+        (lambda x: jr.logsumexp(x, b=np.float32([2.0**-120, 0])), [0, 200], [1, 0]),
+        (lambda x: jr.logsumexp(x.astype(np.complex64)).real, [-np.inf, -np.inf], [0, 0]),
+        (lambda x: jr.std(x, mean=-(2.0**127)), [2.0**127] + [-(2.0**127)] * 15, [0.25] + [0] * 15),
+        (lambda x: jr.vector_norm(x, ord=0.5), [2.0**-80, 2.0**80], [2.0**80, 1]),
         (jr.l2_norm, [0, 0], [0, 0]),
         (jr.l3_norm, [0, 0], [0, 0]),
         (jr.l1_norm, [0, 0, -2], [0, 0, -1]),
@@ -178,6 +184,23 @@ def test_half_precision_gradients_are_those_of_float32_rounded(name, dtype):
     assert gradient(x).dtype == dtype
     expected = gradient(x.astype(np.float32))
     assert_allclose(gradient(x).astype(np.float32), expected, float(jnp.finfo(dtype).eps), 1e-7)
+
+
+@pytest.mark.parametrize("product", [jr.prod, lambda x: jr.segment_prod(x, np.zeros(3, int), 1)[0]])
+def test_hessian_vector_products_do_not_cancel(product):
+    x, ones = np.float32([1e-8, 1, 1]), np.ones(3, np.float32)
+    assert_allclose(jax.jvp(jax.grad(product), (x,), (ones,))[1], [2, 1, 1], rtol=5e-7)
+    assert_allclose(jax.vjp(jax.grad(product), x)[1](ones)[0], [2, 1, 1], rtol=5e-7)
+
+
+@pytest.mark.parametrize("function", [jr.softmax, jr.log_softmax])
+def test_the_cotangent_of_a_masked_output_is_ignored(function):
+    _, pull_back = jax.vjp(
+        lambda x: function(x, where=np.array([True, True, False])), np.float32([1, 2, 3])
+    )
+    assert_array_equal(
+        pull_back(np.float32([1, 2, np.nan]))[0], pull_back(np.float32([1, 2, 0]))[0]
+    )
 
 
 def test_sums_in_derivatives_are_exact():

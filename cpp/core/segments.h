@@ -12,8 +12,9 @@ inline constexpr int64_t kMaxSegmentRows = INT32_MAX - 1;
 template <class Id>
 JR_INLINE uint32_t segment_key(Id id, int64_t segments) {
   using Common = std::conditional_t<sizeof(Id) < 4, int32_t, Id>;
-  const Common value = id, low = std::is_signed_v<Common> ? Common(-1) : 0, high = Common(segments);
-  return uint32_t(value < low ? low : value > high ? high : value) + 1;
+  Common value = id;
+  if constexpr (std::is_signed_v<Common>) value = value < -1 ? -1 : value;
+  return uint32_t(value > Common(segments) ? Common(segments) : value) + 1;
 }
 
 struct SegmentProblem {

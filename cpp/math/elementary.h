@@ -31,6 +31,7 @@ struct Exponential {
   V shifted_k;  // k + kIntegerMagic
   V excess;
 
+  JR_INLINE Exponential doubled(V times) const { return {shifted_k + times, excess}; }
   JR_INLINE V power() const { return exp2_of_shifted(shifted_k); }
   JR_INLINE V value() const { return multiply_add(excess, power(), power()); }
 };
@@ -63,9 +64,9 @@ struct Logarithm {
   V fraction;
 };
 
-// For a positive, normalized x. Near 1 it has the accuracy of log1p.
+// Of x * 2^doublings, for a positive, normalized x. Near 1 it has the accuracy of log1p.
 template <class V>
-JR_INLINE Logarithm<V> logarithm(DoubleWord<V> x) {
+JR_INLINE Logarithm<V> logarithm(DoubleWord<V> x, V doublings) {
   using T = ElementOf<V>;
   using L = Logarithms<T>;
   const V k = split_normal(x.head * T(0x1.6a09e6p0)).exponent;
@@ -82,7 +83,8 @@ JR_INLINE Logarithm<V> logarithm(DoubleWord<V> x) {
                        0x1.c71c62e5800a1p-3, 0x1.7462b4ab2ef6bp-3, 0x1.39fe606542ddep-3,
                        0x1.2b584aae78a57p-3);
   }
-  return {k * L::kLn2Head, f + multiply_add(z, w * curve - f, k * L::kLn2Tail)};
+  const V n = k + doublings;
+  return {n * L::kLn2Head, f + multiply_add(z, w * curve - f, n * L::kLn2Tail)};
 }
 
 // For x that is zero, normal, infinite or NaN, and not negative.

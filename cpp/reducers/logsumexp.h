@@ -1,5 +1,5 @@
 // log(sum(exp(x))) in one read: a running maximum, and the sum of exp(x - maximum).
-// Both reducers give the result, the maximum, that sum, and the logarithm of its magnitude.
+// The outputs are the result, the maximum, that sum, and the result less the maximum.
 #pragma once
 
 #include "math/elementary.h"
@@ -18,14 +18,19 @@ struct ScaledExponentials {
 
   JR_INLINE static V higher(V a, V b) { return select(a == a, greater_of(a, b), a); }
 
+  // About log(exp(x) * 2^doublings).
+  JR_INLINE static V level(V x, V doublings) {
+    return multiply_add(doublings, V(Logarithms<T>::kLn2Head), x);
+  }
+
   // Adding sum * excess, not multiplying by 1 + excess, keeps the error in proportion to the step.
   // Sorted input takes a small step in every block.
-  JR_INLINE void raise_to(V new_peak) {
+  JR_INLINE void raise_to(V new_peak, V doublings = V(0)) {
     const DoubleWord<V> drop = two_sum(peak, -new_peak);
-    const Exponential<V> factor = exponential(drop.head, drop.tail);
+    const Exponential<V> factor = exponential(drop.head, drop.tail).doubled(doublings);
     const V gain = multiply_add(sum.head, factor.excess, sum.tail * factor.excess) + sum.tail;
     const DoubleWord<V> grown = scaled(fast_two_sum(sum.head, gain), factor.power());
-    const auto remains = drop.head > Logarithms<T>::kUnderflow;
+    const auto remains = level(drop.head, doublings) > Logarithms<T>::kUnderflow;
     *this = {new_peak, {select(remains, grown.head, T(0)), select(remains, grown.tail, T(0))}};
   }
 
@@ -38,9 +43,9 @@ struct ScaledExponentials {
     *this = lower;
   }
 
-  JR_INLINE Finished<T, 4> finish() const {
+  JR_INLINE Finished<T, 4> finish(V doublings = V(0)) const {
     const DoubleWord<V> total = two_sum(sum.head, sum.tail);
-    const Logarithm<V> log = logarithm(scaled(total, with_sign_of(V(1), total.head)));
+    const Logarithm<V> log = logarithm(scaled(total, with_sign_of(V(1), total.head)), doublings);
     const V nothing(-Float<T>::kInfinity);
     const auto nonzero = total.head != T(0);
     const V value = select(nonzero, (peak + log.whole) + log.fraction, nothing);
@@ -100,56 +105,77 @@ struct LogSumExp : Reducer<T> {
   }
 };
 
-// log|sum(b * exp(x))|. The exponent of b counts toward the maximum, so no weight overflows.
+// log|sum(b * exp(x))|. Terms are scaled by about the largest of them, exp(peak) * 2^exponent, so
+// no weight overflows. That exponent is a fifth output.
 template <class T>
 struct WeightedLogSumExp : Reducer<T> {
   static constexpr int kOperands = 2;
-  static constexpr int kOutputs = 4;
+  static constexpr int kOutputs = 5;
   static constexpr int kMinBlock = 16;
   using V = Lanes<T>;
+  using Scaled = ScaledExponentials<T>;
 
   struct State {
-    ScaledExponentials<T> finite;
+    Scaled finite;
+    V exponent;
     V special;  // the sum of the terms that are infinite or NaN
   };
 
-  JR_INLINE static State identity() { return {ScaledExponentials<T>::none(), V(0)}; }
+  JR_INLINE static State identity() { return {Scaled::none(), V(0), V(0)}; }
 
   template <class Block>
   JR_INLINE static void fold(State& state, const Block& block, const Options&) {
-    V peak = state.finite.peak;
+    Scale scale{state.finite.peak, state.exponent};
     block.peek_each([&](int i) JR_LAMBDA {
       const Term term(block, i);
-      peak = greater_of(term.level(), peak);
+      scale.include(term.x, term.weight.exponent);
       state.special = state.special + term.special;
     });
-    state.finite.raise_to(peak);
+    rescale(state, scale);
     block.for_each([&](int i) JR_LAMBDA {
       const Term term(block, i);
-      const DoubleWord<V> drop = two_sum(term.x, -peak);
-      Exponential<V> factor = exponential(drop.head, drop.tail);
-      factor.shifted_k = factor.shifted_k + term.weight.exponent;
-      const auto counts = multiply_add(term.weight.exponent, V(Logarithms<T>::kLn2Head),
-                                       drop.head) > Logarithms<T>::kUnderflow;
-      accumulate(state.finite.sum, select(counts, factor.value() * term.weight.mantissa, T(0)));
+      const DoubleWord<V> drop = two_sum(term.x, -scale.peak);
+      const V doublings = term.weight.exponent - scale.exponent;
+      const V size = exponential(drop.head, drop.tail).doubled(doublings).value();
+      const auto counts = Scaled::level(drop.head, doublings) > Logarithms<T>::kUnderflow;
+      accumulate(state.finite.sum, select(counts, size * term.weight.mantissa, T(0)));
     });
     state.finite.sum = two_sum(state.finite.sum.head, state.finite.sum.tail);
   }
 
-  JR_INLINE static void merge(State& state, const State& other) {
-    state.finite.merge(other.finite);
+  JR_INLINE static void merge(State& state, State other) {
+    Scale scale{state.finite.peak, state.exponent};
+    scale.include(other.finite.peak, other.exponent);
+    rescale(state, scale);
+    rescale(other, scale);
+    accumulate(state.finite.sum, other.finite.sum);
     state.special = state.special + other.special;
   }
 
-  JR_INLINE static Finished<T, 4> finish(const State& state, const Options&, int) {
-    Finished<T, 4> result = state.finite.finish();
+  JR_INLINE static Finished<T, 5> finish(const State& state, const Options&, int) {
+    const Finished<T, 4> finite = state.finite.finish(state.exponent);
     const auto ordinary = state.special == T(0);
-    result.values[0] = select(ordinary, result.values[0], magnitude(state.special));
-    result.values[2] = select(ordinary, result.values[2], state.special);
-    return result;
+    return {{select(ordinary, finite.values[0], magnitude(state.special)), finite.values[1],
+             select(ordinary, finite.values[2], state.special), finite.values[3], state.exponent}};
   }
 
  private:
+  struct Scale {
+    V peak;
+    V exponent;
+
+    // Compares by differences, since beside a large x the exponent would be rounded away.
+    JR_INLINE void include(V x, V doublings) {
+      const auto larger = Scaled::level(x - peak, doublings - exponent) > T(0);
+      *this = {select(larger, x, peak), select(larger, doublings, exponent)};
+    }
+  };
+
+  JR_INLINE static void rescale(State& state, const Scale& scale) {
+    state.finite.raise_to(scale.peak, state.exponent - scale.exponent);
+    state.exponent = scale.exponent;
+  }
+
   struct Term {
     V x;  // -infinity unless the term is finite and not 0
     Split<V> weight;
@@ -164,14 +190,6 @@ struct WeightedLogSumExp : Reducer<T> {
       special = select(finite, V(0), b * select(is_finite(a), V(1), greater_of(V(0), a)));
       x = select(finite, a, -kInfinite);
       weight = split_any(select(finite & (b != T(0)), b, T(1)));
-      // Beside so large an x the level cannot hold the exponent, and the result would not show it.
-      constexpr T kHuge = sizeof(T) == 4 ? 0x1p29 : 0x1p61;
-      weight.exponent =
-          select(magnitude(x) < kHuge, weight.exponent, clamp(weight.exponent, -32, 32));
-    }
-
-    JR_INLINE V level() const {
-      return multiply_add(weight.exponent, V(Logarithms<T>::kLn2Head), x);
     }
   };
 };

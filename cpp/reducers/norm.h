@@ -13,7 +13,7 @@ void register_norm(Registrar r) {
   using Squares32 = ExactSum<Square<float>>;
   using Squares64 = ExactSum<Square<double>>;
   using Distance32 = NarrowPowerSum<SquaredDifference>;
-  using Distance64 = ScaledPowerSum<SquaredDifference>;
+  using Distance64 = ScaledPowerSum<WideSquaredDifference>;
   r.template add<ExactSum<Magnitude<float>>, ExactSum<Magnitude<double>>>("l1_norm");
   using enum IntegerTerm;
   r.template add<IntegerSum<int32_t, kMagnitude>, IntegerSum<int64_t, kMagnitude>>("l1_norm");

@@ -34,6 +34,20 @@ struct SquaredDifference : Power<2, 2> {
   JR_INLINE static F64 of(F64 difference, F64) { return difference * difference; }
 };
 
+// For doubles. A difference that overflows is held as its half, in the second component.
+struct WideSquaredDifference : Power<2, 2> {
+  template <class Block>
+  JR_INLINE static Parts read(const Block& block, int i) {
+    const auto [x, y] = Power::read(block, i);
+    const auto fits = is_finite(x - y);
+    return {select(fits, x - y, 0.0), select(fits, F64(0), x * 0.5 - y * 0.5)};
+  }
+  JR_INLINE static F64 of(F64 difference, F64 half) {
+    const F64 whole = multiply_add(half, F64(2), difference);
+    return whole * whole;
+  }
+};
+
 struct Modulus : Power<1, 2> {
   JR_INLINE static F64 of(F64 re, F64 im) { return square_root(multiply_add(re, re, im * im)); }
 };

@@ -79,8 +79,76 @@ struct NarrowVariance : Reducer<float, double> {
   }
 };
 
-// For doubles, real or complex. There are no digits to lose, so the center moves to the mean before
-// a block's deviations are squared, and all is in units of the largest term.
+// The moments of doubles. There are no digits to lose, so the center moves to the mean before a
+// block's deviations are squared, and all is in units of the largest term.
+struct WideMoments {
+  F64 count;
+  F64 unit;
+  Wide sum;      // of x
+  F64 center;    // the mean, rounded
+  Wide squares;  // of x - center
+
+  template <class Block>
+  JR_INLINE void fold(const Block& block, int role) {
+    F64 largest = unit;
+    block.peek_pairs([&](int i, int j) JR_LAMBDA {
+      largest = greater_of(
+          greater_of(magnitude(block.get(i, 0, role)), magnitude(block.get(j, 0, role))), largest);
+    });
+    rescale(unit_for(largest));
+    const F64 inverse = reciprocal_bound(unit);
+    // Terms are below 4, so a sum that starts from this is always the larger operand.
+    constexpr double kBallast = 16 * kMaxBlock;
+    Wide added{F64(kBallast), F64(0)};
+    const F64 terms = block.for_each([&](int i) JR_LAMBDA {
+      const Wide step = fast_two_sum(added.head, block.get(i, 0, role) * inverse);
+      added = {step.head, added.tail + step.tail};
+    });
+    include(terms, {added.head - kBallast, added.tail});
+    block.for_each([&](int i) JR_LAMBDA {
+      const F64 deviation = multiply_add(block.raw(i, role), inverse, -center);
+      const F64 square = select(block.valid(i), deviation * deviation, 0.0);
+      const F64 head = squares.head + square;
+      const F64 lost = lesser_of(squares.head, square) - (head - greater_of(squares.head, square));
+      squares = {head, squares.tail + lost};
+    });
+  }
+
+  JR_INLINE void merge(WideMoments other) {
+    rescale(greater_of(unit, other.unit));
+    other.rescale(unit);
+    include(other.count, other.sum);
+    other.move_center(center);
+    accumulate(squares, other.squares);
+  }
+
+  // The sum of x - center.
+  JR_INLINE F64 excess() const { return remainder_of(sum, center, count); }
+
+ private:
+  // Counts terms in, and moves the center to the new mean. Their squares are yet to be added.
+  JR_INLINE void include(F64 terms, Wide total) {
+    accumulate(total, sum);
+    total = normalized(total);
+    move_center(rounded(quotient(total, greater_of(count + terms, F64(1)))));
+    sum = total;
+    count = count + terms;
+  }
+
+  JR_INLINE void rescale(F64 new_unit) {
+    const F64 ratio = unit_ratio(unit, new_unit);
+    *this = {count, new_unit, scaled(sum, ratio), center * ratio, scaled(squares, ratio * ratio)};
+  }
+
+  JR_INLINE void move_center(F64 to) {
+    const Wide step = two_sum(to, -center);
+    accumulate(squares, times(times(step, step), count));
+    accumulate(squares, excess() * step.head * -2.0);
+    center = to;
+  }
+};
+
+// For doubles, real or complex. Each part has its own unit, since the larger one may be constant.
 template <int kParts>
 struct WideVariance : Reducer<double> {
   static constexpr int kOperands = kParts;
@@ -88,103 +156,49 @@ struct WideVariance : Reducer<double> {
   static constexpr int kMinBlock = 32;
 
   struct State {
-    F64 count;
-    F64 unit;
-    Wide sum[kParts];    // of x
-    F64 center[kParts];  // the mean, rounded
-    Wide squares;        // of x - center
+    WideMoments part[kParts];
   };
 
-  JR_INLINE static State identity() { return {F64(0), unit_for(F64(0)), {}, {}, {}}; }
+  JR_INLINE static State identity() {
+    State state{};
+    state.part[0].unit = unit_for(F64(0));
+    state.part[kParts - 1] = state.part[0];
+    return state;
+  }
 
   template <class Block>
   JR_INLINE static void fold(State& state, const Block& block, const Options&) {
-    F64 largest = state.unit;
-    const F64 count = state.count + block.for_each([&](int i) JR_LAMBDA {
-      for (int p = 0; p < kParts; ++p) largest = greater_of(magnitude(block.get(i, 0, p)), largest);
-    });
-    rescale(state, unit_for(largest));
-    const F64 inverse = reciprocal_bound(state.unit);
-    for (int p = 0; p < kParts; ++p) {
-      // Terms are below 4, so a sum that starts from this is always the larger operand.
-      constexpr double kBallast = 16 * kMaxBlock;
-      Wide sum{F64(kBallast), F64(0)};
-      block.peek_each([&](int i) JR_LAMBDA {
-        const Wide step = fast_two_sum(sum.head, block.get(i, 0, p) * inverse);
-        sum = {step.head, sum.tail + step.tail};
-      });
-      sum.head = sum.head - kBallast;
-      accumulate(sum, state.sum[p]);
-      sum = normalized(sum);
-      move_center(state, p, mean_of(sum, count));
-      state.sum[p] = sum;
-      block.for_each([&](int i) JR_LAMBDA {
-        const F64 deviation = multiply_add(block.raw(i, p), inverse, -state.center[p]);
-        const F64 square = select(block.valid(i), deviation * deviation, 0.0);
-        const F64 head = state.squares.head;
-        state.squares.head = head + square;
-        state.squares.tail = state.squares.tail + (lesser_of(head, square) -
-                                                   (state.squares.head - greater_of(head, square)));
-      });
-    }
-    state.count = count;
+    state.part[0].fold(block, kFirst);
+    if constexpr (kParts == 2) state.part[1].fold(block, kSecond);
   }
 
-  JR_INLINE static void merge(State& state, State other) {
-    const F64 unit = greater_of(state.unit, other.unit);
-    rescale(state, unit);
-    rescale(other, unit);
-    const F64 count = state.count + other.count;
-    for (int p = 0; p < kParts; ++p) {
-      Wide sum = state.sum[p];
-      accumulate(sum, other.sum[p]);
-      sum = normalized(sum);
-      const F64 center = mean_of(sum, count);
-      move_center(state, p, center);
-      move_center(other, p, center);
-      state.sum[p] = sum;
-    }
-    accumulate(state.squares, other.squares);
-    state.count = count;
+  JR_INLINE static void merge(State& state, const State& other) {
+    for (int p = 0; p < kParts; ++p) state.part[p].merge(other.part[p]);
   }
 
   JR_INLINE static Finished<double, kOutputs> finish(const State& state, const Options& options,
                                                      int) {
+    const F64 count = state.part[0].count;
     Finished<double, kOutputs> result{};
-    Wide spread = state.squares;
+    Wide spread{};
+    F64 unit = unit_for(F64(0));
     for (int p = 0; p < kParts; ++p) {
-      const F64 excess = remainder_of(state.sum[p], state.center[p], state.count);
-      const F64 residual = excess / state.count;
-      accumulate(spread, -excess * residual);
-      result.values[2 + 2 * p] = select(state.count > 0.0, state.center[p] * state.unit, kNan);
-      result.values[3 + 2 * p] = residual * state.unit;
+      const WideMoments& part = state.part[p];
+      const F64 residual = part.excess() / count;
+      Wide own = part.squares;
+      accumulate(own, -part.excess() * residual);
+      const F64 own_unit = select(own.head != 0.0, part.unit, unit),
+                larger = greater_of(own_unit, unit);
+      const F64 old_ratio = unit_ratio(unit, larger), own_ratio = unit_ratio(own_unit, larger);
+      spread = scaled(spread, old_ratio * old_ratio);
+      accumulate(spread, scaled(own, own_ratio * own_ratio));
+      unit = larger;
+      result.values[2 + 2 * p] = select(count > 0.0, part.center * part.unit, kNan);
+      result.values[3 + 2 * p] = residual * part.unit;
     }
-    result.values[0] = finish_power<2>(spread, state.unit, state.count, options);
-    result.values[1] = degrees_of_freedom(state.count, options);
+    result.values[0] = finish_power<2>(spread, unit, count, options);
+    result.values[1] = degrees_of_freedom(count, options);
     return result;
-  }
-
- private:
-  JR_INLINE static F64 mean_of(Wide sum, F64 count) {
-    return rounded(quotient(sum, greater_of(count, F64(1))));
-  }
-
-  JR_INLINE static void rescale(State& state, F64 unit) {
-    const F64 ratio = unit_ratio(state.unit, unit);
-    for (int p = 0; p < kParts; ++p) {
-      state.sum[p] = scaled(state.sum[p], ratio);
-      state.center[p] = state.center[p] * ratio;
-    }
-    state.squares = scaled(state.squares, ratio * ratio);
-    state.unit = unit;
-  }
-
-  JR_INLINE static void move_center(State& state, int p, F64 center) {
-    const Wide step = two_sum(center, -state.center[p]);
-    const F64 excess = remainder_of(state.sum[p], state.center[p], state.count);
-    accumulate(state.squares, times(times(step, step), state.count));
-    accumulate(state.squares, excess * step.head * -2.0);
-    state.center[p] = center;
   }
 };
 
