@@ -8,6 +8,7 @@ derivatives are right to second order; elsewhere, to any order.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -54,28 +55,40 @@ def cofactor_tangents(
     parts = [split(keep(x != 0, x, 1)) for x in factors]
     us = [ldexp(1 / mantissa, jnp.minimum(half - exponent, limit)) for mantissa, exponent in parts]
 
-    # The smallest factors have by far the largest u. Taking an element's own term out of a sum that
-    # held theirs too would cancel, so they are summed apart. So are the zeros.
+    # The smallest factors have by far the largest u. Taking one's own term out of a sum that held
+    # the others' too would cancel, forward or in reverse, so their pairs are summed apart.
     exponents = [keep(x != 0, e, jnp.inf) for x, (_, e) in zip(factors, parts, strict=True)]
-    smallest = least(exponents)
+    lowest = least(exponents)
+    small = [(e == lowest) & (e < jnp.inf) for e in exponents]
+    large = [(e != lowest) & (e < jnp.inf) for e in exponents]
+    no_zero, one_zero = ([_other_zeros(x, product) == n for x in factors] for n in (0, 1))
 
-    def partners(members: list[Array], zeros: int) -> list[Array]:
-        """The sum of u_j dx_j over the other members, where i has so many zeros beside it."""
-        terms = [keep(m, u * dx) for m, u, dx in zip(members, us, tangents, strict=True)]
-        pooled = zip(factors, pool(terms), terms, strict=True)
-        return [keep(_other_zeros(x, product) == zeros, whole - own) for x, whole, own in pooled]
+    def partners(givers: list[Array], takers: list[Array]) -> list[Array]:
+        """For each taker i, the sum of u_j dx_j over the givers j but i."""
+        terms = [keep(m, u * dx) for m, u, dx in zip(givers, us, tangents, strict=True)]
+        pooled = zip(takers, pool(terms), terms, strict=True)
+        return [keep(takes, whole - own) for takes, whole, own in pooled]
 
     shares = (
-        partners([(e == smallest) & (e < jnp.inf) for e in exponents], 0),
-        partners([(e != smallest) & (e < jnp.inf) for e in exponents], 0),
-        partners([x == 0 for x in factors], 1),
+        partners(small, [a & b for a, b in zip(no_zero, small, strict=True)]),
+        partners(small, [a & ~b for a, b in zip(no_zero, small, strict=True)]),
+        partners(large, no_zero),
+        partners([x == 0 for x in factors], one_zero),
     )
     scale = times(product.mantissa, 1 + product.exponent - 2 * half)
-    return [scale * (u * (a + b + c)) for u, a, b, c in zip(us, *shares, strict=True)]
+    return [scale * (u * sum(rest, first)) for u, first, *rest in zip(us, *shares, strict=True)]
+
+
+@jax.custom_jvp
+def _unless_infinite(cofactor: Array) -> Array:
+    return keep(~jnp.isinf(cofactor), cofactor)
+
+
+# An overflowed cofactor can still have a finite derivative.
+_unless_infinite.defjvps(lambda tangent, result, cofactor: tangent)
 
 
 def times_cofactor(cofactor: Array, dx: Array) -> Array:
     """cofactor * dx. Where the cofactor has overflowed, a tangent of 0 still gives 0."""
-    overflowed, largest = jnp.isinf(cofactor), jnp.finfo(cofactor.dtype).max
-    finite = keep(~overflowed, cofactor, jnp.nan_to_num(lax.stop_gradient(cofactor)))
-    return times(finite * dx, jnp.where(overflowed, largest, 1))
+    largest = keep(jnp.isinf(cofactor), jnp.nan_to_num(lax.stop_gradient(cofactor)))
+    return _unless_infinite(cofactor) * dx + (largest * dx) * jnp.finfo(cofactor.dtype).max.item()

@@ -1,6 +1,8 @@
 """One reduction over the terms that several devices hold. This runs on each of them.
 
-They exchange unfinished states, or the terms themselves where those are smaller.
+They exchange unfinished states, or the terms themselves where those are smaller. The exchange of
+states keeps to operations that lower inline: inside shard_map, JAX cannot refine the symbolic
+shapes of a function call.
 """
 
 import math
@@ -48,7 +50,8 @@ def _states_per_output(call: Call) -> int:
 def _padded(x: Array, multiple: int) -> Array:
     """With the last axis lengthened to a multiple."""
     length = (x.shape[-1] + multiple - 1) // multiple * multiple
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, length - x.shape[-1])])
+    widths = [(0, 0, 0)] * (x.ndim - 1) + [(0, length - x.shape[-1], 0)]
+    return lax.pad(x, x.dtype.type(0), widths)
 
 
 def _flat_initial(call: Call, operands: Operands, multiple: int) -> Array | None:
@@ -110,9 +113,10 @@ def _by_states(platform: str, call: Call, operands: Operands, names: Names) -> l
     # All the devices merged the same states, so they agree on which batches to redo.
     def redo_one(carry: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
         pending, results = carry
-        batch = lax.argmax(pending, 0, np.int32)
+        batches = lax.iota(np.int32, pending.shape[0])
+        batch = lax.reduce_max(batches * pending.astype(np.int32), (0,))
         redone, _ = run(SLOW_BATCH, batch, slow=True)
-        return pending.at[batch].set(False), [
+        return pending & (batches != batch), [
             lax.dynamic_update_slice(result, _as_bits(piece), [batch * SLOW_BATCH])
             for result, piece in zip(results, redone, strict=True)
         ]

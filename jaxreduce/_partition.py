@@ -11,7 +11,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxreduce import _compat, _exchange, _ffi
-from jaxreduce._call import Call, common_spec, mesh_axes, own_spec
+from jaxreduce._call import Call, Operands, common_spec, mesh_axes, own_spec, with_spec
 from jaxreduce._elementwise import both
 
 
@@ -36,10 +36,22 @@ def on_shards(
     return _exchange.reduce(platform, call._replace(orders=()), operands, split, sizes)
 
 
+def _refinable(call: Call, operands: Operands) -> bool:
+    """Inside shard_map, JAX cannot use a symbolic size, as a result's shape or a position would."""
+    known = operands.shape() if "arg" in call.op else call.result_shape(operands)
+    return _ffi.is_static(known)
+
+
 def explicitly(platform: str, call: Call, mesh: Any, *values: Array) -> list[Array]:
     """For operands whose types say how they are sharded."""
     avals = [jax.typeof(x) for x in values]
-    spec = common_spec(avals)
+    spec, operands = common_spec(avals), call.operands(values)
+    if not _refinable(call, operands):
+        whole = [jax.sharding.reshard(x, with_spec(avals, [None] * x.ndim)) for x in values]
+        results = _exchange.reduce(platform, call, call.operands(whole), {}, operands.shape())
+        return [
+            jax.sharding.reshard(x, with_spec(avals, _result_spec(call, spec))) for x in results
+        ]
     return jax.shard_map(
         functools.partial(on_shards, platform, call, spec, call.operands(values).shape()),
         mesh=mesh,

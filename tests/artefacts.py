@@ -29,7 +29,11 @@ def manual(x):
     return jax.shard_map(local, mesh=jax.typeof(x).sharding.mesh, in_specs=P("a"), out_specs=P())(x)
 
 
-FUNCTIONS = {"single": single, "explicit": lambda x: (jr.sum(x, 0),), "manual": manual}
+def explicit(x):
+    return (jr.sum(x, 0),)
+
+
+FUNCTIONS = {"single": single, "explicit": explicit, "gathered": explicit, "manual": manual}
 
 
 def export(function, argument):
@@ -40,8 +44,9 @@ def export(function, argument):
 
 
 def write(folder):
-    shape = jax.export.symbolic_shape("4 * rows, columns")
     for name, function in FUNCTIONS.items():
+        columns = "columns" if name in ("single", "gathered") else 300
+        shape = jax.export.symbolic_shape(f"4 * rows, {columns}")
         sharding = None if name == "single" else NamedSharding(mesh(), P("a"))
         exported = export(function, jax.ShapeDtypeStruct(shape, np.float32, sharding=sharding))
         (folder / f"{name}.bin").write_bytes(exported.serialize())
@@ -52,7 +57,7 @@ def check(folder):
     paths = sorted(folder.glob("*.bin"))
     for path in paths:
         exported = jax.export.deserialize(bytearray(path.read_bytes()))
-        for shape in ((64, 5), (400, 300)):
+        for shape in ((64, 300), (400, 300)):
             x = data.cancelling(shape, 0, np.float32)
             for result in jax.jit(exported.call)(x if path.stem == "single" else shard(x)):
                 oracle.assert_keeps_promise("sum", result, x.T)

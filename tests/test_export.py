@@ -22,11 +22,11 @@ def test_round_trip_in_a_fresh_process(tmp_path):
         import artefacts
         print(artefacts.check(pathlib.Path(sys.argv[1])))
     """
-    assert processes.run(code, tmp_path) == "3"
+    assert processes.run(code, tmp_path) == "4"
 
 
 def test_artefacts_of_the_first_format_still_run():
-    assert artefacts.check(Path(__file__).parent / "exported" / "v1") == 3
+    assert artefacts.check(Path(__file__).parent / "exported" / "v1") == 4
 
 
 def test_export_on_an_automatic_mesh_is_right():
@@ -51,7 +51,8 @@ def test_the_persistent_cache_hits(tmp_path):
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
-    assert [processes.run(code, **cache) for _ in range(2)] == ["0", "3"]
+    # Two of the functions are the same.
+    assert [processes.run(code, **cache) for _ in range(2)] == ["1", "4"]
 
 
 def test_two_processes():
