@@ -91,4 +91,6 @@ _unless_infinite.defjvps(lambda tangent, result, cofactor: tangent)
 def times_cofactor(cofactor: Array, dx: Array) -> Array:
     """cofactor * dx. Where the cofactor has overflowed, a tangent of 0 still gives 0."""
     largest = keep(jnp.isinf(cofactor), jnp.nan_to_num(lax.stop_gradient(cofactor)))
-    return _unless_infinite(cofactor) * dx + (largest * dx) * jnp.finfo(cofactor.dtype).max.item()
+    return _unless_infinite(cofactor) * dx + times(
+        largest * dx, jnp.maximum(abs(largest.real), abs(largest.imag))
+    )

@@ -126,6 +126,7 @@ def test_skipped_elements_get_zero(name):
     ("function", "x", "expected"),
     [
         (jr.prod, [1e25, 0, 1e25, 0], [0, 0, 0, 0]),
+        (lambda x: 8 * jr.prod(x), [2, 3], [24, 16]),
         (jr.prod, [1e-30, 1e-20], [1e-20, 1e-30]),
         (jr.prod, [1e30, 1e30, 1e-30, 1e-30], [1e-30, 1e-30, 1e30, 1e30]),
         (jr.prod, [0, 1e30, 1e30, 1e-30], [1e30, 0, 0, 0]),
