@@ -96,6 +96,12 @@ def automatically(platform: str, call: Call, *values: Array) -> list[Array]:
     if math.prod(sizes) in (0, 1):
         return _ffi.reduce(platform, call, call.operands(values))
 
+    x64 = jax.enable_x64.value  # the partitioner may call back from outside this context
+
+    def run_shard(spec: Sequence[Any], *shards: Array) -> list[Array]:
+        with jax.enable_x64(x64):
+            return on_shards(platform, call, spec, sizes, *shards)
+
     def partition(mesh: Any, arguments: Sequence[Any], results: Any) -> Any:
         mesh = _prime_mesh(mesh)
         typed = [
@@ -105,7 +111,7 @@ def automatically(platform: str, call: Call, *values: Array) -> list[Array]:
         spec = common_spec(typed)
         return (
             mesh,
-            functools.partial(on_shards, platform, call, spec, sizes),
+            functools.partial(run_shard, spec),
             [NamedSharding(mesh, _result_spec(call, spec))] * len(call.dtypes),
             tuple(NamedSharding(mesh, own_spec(spec, x.shape)) for x in arguments),
         )
