@@ -44,8 +44,6 @@ def shifted(x: Array, peak: Array, mask: Array | None) -> Array:
     return keep(mask, keep(mask, x) - keep(mask, peak), -jnp.inf)
 
 
-# XLA's fused sum and a checkpoint for each operand, or the broadcast terms would be stored.
-@functools.partial(jax.checkpoint, static_argnums=(0, 1))
 def _weighted_share(
     axes: Axes, in_b: bool, operands: Operands, parts: Parts, inverse: Array, tangent: Array
 ) -> Array:
@@ -61,7 +59,7 @@ def _weighted_share(
         jnp.minimum(ldexp(half, f(doublings / 2)), largest) for f in (jnp.floor, jnp.ceil)
     )
     slope = (inverse if in_b else b * power_of_two(-own) * inverse) * first * second
-    return jnp.sum(keep(operands.mask, slope * widen(tangent, x.dtype)), axes, keepdims=True)
+    return total(slope * broadcast_like(widen(tangent, x.dtype), slope), axes, operands.mask)
 
 
 def _jvp(call: Call, operands: Operands, tangents: Operands) -> Any:

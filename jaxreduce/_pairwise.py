@@ -80,8 +80,8 @@ def _vecdot(x: Array, y: Array, axes: Axes, common: DType, dtype: DType) -> Arra
 
 
 def _differences(call: Call, operands: Operands, mask: Array | None, scale: float = 1) -> Array:
-    x, y = (widen(v, call.dtypes[0]) * scale for v in operands[:2])
-    return keep(mask, x) - keep(mask, y)
+    x, y = (keep(mask, widen(v, call.dtypes[0])) for v in operands[:2])
+    return x - y if scale == 1 else x * scale - y * scale
 
 
 def _degrees(call: Call, operands: Operands, mask: Array | None) -> Array:
@@ -109,8 +109,10 @@ def _distance_jvp(call: Call, operands: Operands, tangents: Operands) -> Any:
     # operands' terms from sharing the broadcast difference, which would be stored too.
     @jax.checkpoint
     def share(operands: Operands, mask: Array | None, spread: Any, tangent: Array) -> Array:
-        slope = _differences(call, operands, mask, 0.5)  # a whole one could overflow
-        slope = slope if spread is None else ratio(slope, spread)
+        if spread is None:
+            slope = _differences(call, operands, mask)
+        else:  # a whole difference can overflow where the standard deviation does not
+            slope = 2 * ratio(_differences(call, operands, mask, 0.5), spread)
         return jnp.sum(keep(mask, inner(slope, widen(tangent, dtype))), call.axes, keepdims=True)
 
     shares = [
@@ -118,7 +120,7 @@ def _distance_jvp(call: Call, operands: Operands, tangents: Operands) -> Any:
         for sign, tangent in ((1, tangents.x), (-1, tangents.y))
         if tangent is not None
     ]
-    tangent = sum(shares[1:], shares[0]) * (2 if call.op == "std_about" else 4)
+    tangent = sum(shares[1:], shares[0]) * (1 if call.op == "std_about" else 2)
     if call.op != "squared_distance":
         tangent = ratio(tangent, jnp.maximum(_degrees(call, operands, mask), 0))
     return distance_p.bind(call, operands), [tangent]

@@ -51,8 +51,8 @@ def test_the_persistent_cache_hits(tmp_path):
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
-    # Two of the functions are the same.
-    assert [processes.run(code, **cache) for _ in range(2)] == ["1", "4"]
+    # Two of the four functions are the same, and compile once.
+    assert [processes.run(code, **cache) for _ in range(2)] == ["0", "3"]
 
 
 def test_two_processes():

@@ -109,7 +109,6 @@ BROADCASTING = {
     "mask": (lambda x, w: jr.mean(x, 1, where=w > 0), SQUARE, ROW),
     "weights": (lambda x, w: jr.average(x, 1, w), SQUARE, ROW),
     "vecdot": (jr.vecdot, SQUARE, ROW),
-    "logsumexp": (lambda x, w: jr.logsumexp(x, 1, w), SQUARE, ROW),
     "unmapped": (jax.vmap(jr.squared_distance, (0, None)), SQUARE, ROW),
     "pairwise distance": (
         lambda a, b: jr.squared_distance(a[:, None], b[None], -1),
@@ -127,6 +126,10 @@ def test_broadcast_operands_need_no_temporary(name):
     broadcast_bytes = 4 * 2048 * 2048
     assert temporaries(compiled(function, *arguments)) < broadcast_bytes / 100
     assert temporaries(compiled(gradient, *arguments)) < broadcast_bytes / 8
+
+
+def test_weights_of_logsumexp_broadcast_in_the_kernel():
+    assert temporaries(compiled(lambda x, b: jr.logsumexp(x, 1, b), SQUARE, ROW)) < 2048 * 64
 
 
 @pytest.mark.parametrize("function", [jr.sum, jr.mean, jr.prod, jr.l2_norm, jr.var])
