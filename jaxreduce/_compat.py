@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jax import Array, lax
 from jax._src import config, dispatch, sharding_impls
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
@@ -84,3 +85,7 @@ def _warn_of_gather() -> None:
         RuntimeWarning,
         stacklevel=2,
     )
+
+
+def weakly_typed(x: Array) -> Array:
+    return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)

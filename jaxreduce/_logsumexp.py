@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxreduce import _arguments, _dtypes
 from jaxreduce._arguments import Axes, Axis
 from jaxreduce._call import Call, Operands, shard_alike
-from jaxreduce._elementwise import both, exponent_of, keep, ldexp, power_of_two, widen
+from jaxreduce._elementwise import both, exponent_of, keep, ldexp, power_of_two, ratio, widen
 from jaxreduce._extremes import extreme
 from jaxreduce._linear import broadcast_like, dot, scale_rows, total
 from jaxreduce._primitive import Reduction, squeeze
@@ -122,20 +122,20 @@ def logsumexp(
         nonzero = keep(scaled_sum != 0, scaled_sum, 1)
         value = peak.real + jnp.log(abs(nonzero)) if return_sign else peak + jnp.log(nonzero)
         value = keep(scaled_sum != 0, value, -jnp.inf)
+        sign = keep(scaled_sum != 0, ratio(nonzero, abs(nonzero)))  # jnp.sign has no derivative
     else:
         op = "logsumexp" if b is None else "weighted_logsumexp"
         parts = [_dtypes.working(dtype)] * 2 if b is not None else []
         call = Call(op, _dtypes.term_type(dtype), axes, (dtype, *parts))
         value, *rest = logsumexp_p.bind(call, Operands(*arrays)._replace(mask=mask))
         if rest:
-            scaled_sum = rest[1]
-            value = value if return_sign else keep(~(scaled_sum < 0), value, jnp.nan)
+            sign = jnp.sign(rest[1])
+            value = value if return_sign else keep(~(sign < 0), value, jnp.nan)
         elif return_sign:
-            scaled_sum = keep(~jnp.isnan(value), (value != -jnp.inf).astype(dtype), jnp.nan)
+            sign = keep(~jnp.isnan(value), (value != -jnp.inf).astype(dtype), jnp.nan)
     if not return_sign:
         return squeeze(value, axes, keepdims)
-    sign = jnp.sign(scaled_sum).astype(dtype)
-    return squeeze(value, axes, keepdims), squeeze(sign, axes, keepdims)
+    return squeeze(value, axes, keepdims), squeeze(sign.astype(dtype), axes, keepdims)
 
 
 def _drops(x: Array, mask: Array | None, axes: Axes) -> tuple[Array, Parts]:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxreduce import _arguments, _dtypes, _linear, _sums
+from jaxreduce import _arguments, _compat, _dtypes, _linear, _sums
 from jaxreduce._arguments import Axes, Axis
 from jaxreduce._call import Call, Operands
 from jaxreduce._dtypes import DType
@@ -58,9 +58,7 @@ def vecdot(
 
     common, weak = jax.dtypes.result_type(x, y, return_weak_type_flag=True)
     result = _vecdot(x, y, axes, common, _arguments.dtype("vecdot", preferred_element_type, common))
-    if weak and preferred_element_type is None:
-        return lax.convert_element_type(result, type(common.type(0).item()))
-    return result
+    return _compat.weakly_typed(result) if weak and preferred_element_type is None else result
 
 
 def _vecdot(x: Array, y: Array, axes: Axes, common: DType, dtype: DType) -> Array:

@@ -35,13 +35,13 @@ struct CascadeSum : Reducer<T, double> {
   }
 
   JR_INLINE static Finished<T, 1> finish(const State& state, const Options& options, int) {
-    F64 total;
     if constexpr (kNarrow) {
-      total = state.total;
+      return {{cast<T>(options.divide ? state.total / state.count : state.total)}};
     } else {
-      total = rounded(state.total);
+      if (!options.divide) return {{rounded(state.total)}};
+      const Wide mean = quotient(normalized(state.total), state.count);
+      return {{select(is_finite(mean.tail), mean.head + mean.tail, mean.head)}};
     }
-    return {{cast<T>(options.divide ? total / state.count : total)}};
   }
 
  private:
