@@ -33,7 +33,7 @@ list(TRANSFORM FAMILIES REPLACE "X\\((.*)\\)" "\\1")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cpp/core/registry.h)
 
 # Error-free transformations break if the compiler fuses operations or assumes a rounding mode.
-set(HOST_FLAGS -ffp-contract=off -frounding-math -fno-math-errno -Wall -Wextra -Wno-psabi
+set(HOST_FLAGS -ffp-contract=off -frounding-math -fno-math-errno -fno-trapping-math -Wall -Wextra -Wno-psabi
     $<$<BOOL:${JAXREDUCE_WERROR}>:-Werror>)
 add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE . cpp)

@@ -22,6 +22,10 @@ void check(cudaError_t status) {
     throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
 }
 
+void require_scratch(size_t bytes, std::span<char> scratch) {
+  if (bytes > scratch.size()) throw std::invalid_argument("the scratch is too small");
+}
+
 namespace {
 
 struct Driver {
@@ -95,24 +99,35 @@ void run_segments(const SegmentProblem& problem, const Kernel& kernel, std::span
   if (problem.outputs() == 0) return;
   const Driver driver{problem.columns, tuning, stream};
   const int64_t rows = problem.rows, width = problem.width();
-  const auto geometry = [&](int64_t outputs, int64_t typical_rows) {
-    return segment_geometry(outputs, width, typical_rows, kernel.terms_per_load, tuning);
+  const Grouping grouping = group_rows(problem, scratch, stream);
+
+  // Each column of a stretch needs the states of two pieces, and a flag.
+  const Kernel* const slow = static_cast<const Kernel*>(kernel.fallback);
+  const int64_t pair_bytes = 2 * (slow ? *slow : kernel).state_bytes;
+  const int64_t most_stretches = std::max<int64_t>(scratch.size() / (width * (pair_bytes + 1)), 1);
+  const int64_t piece_rows = std::max(tuning.piece_rows, ceil_div(rows, most_stretches));
+  const auto launch = [&](const Kernel& reducer, SegmentStep step, int64_t typical_rows,
+                          Pass pass) {
+    pass.geometry =
+        segment_geometry(pass.outputs, width, typical_rows, reducer.terms_per_load, tuning);
+    pass.segments = {step, grouping, piece_rows, {scratch.data(), 1, reducer.state_bytes}};
+    if (step == SegmentStep::kPieces) pass.to = pass.segments.pieces;
+    driver.launch(reducer, pass);
   };
-  SegmentPass segments{group_rows(problem, scratch, stream)};
-  const int64_t most_cuts = scratch.size() / (2 * width * kernel.state_bytes);
-  segments.piece_rows =
-      std::max(tuning.piece_rows, ceil_div(rows, std::max<int64_t>(most_cuts, 1)));
-  if (rows > segments.piece_rows) {
-    const int64_t outputs = 2 * ceil_div(rows, segments.piece_rows) * width;
-    segments.pieces = {scratch.data(), 1, kernel.state_bytes};
-    driver.launch(kernel, {.geometry = geometry(outputs, segments.piece_rows),
-                           .outputs = outputs,
-                           .to = segments.pieces,
-                           .segments = segments});
-  }
-  driver.launch(kernel, {.geometry = geometry(problem.outputs(), rows / problem.segments),
-                         .outputs = problem.outputs(),
-                         .segments = segments});
+  launch(kernel, SegmentStep::kShort, std::min(rows / problem.segments, piece_rows),
+         {.outputs = problem.outputs()});
+  if (rows <= piece_rows) return;
+
+  const int64_t stretches = ceil_div(rows, piece_rows), outputs = stretches * width;
+  require_scratch(outputs * (pair_bytes + 1), scratch);
+  uint8_t* const flags = reinterpret_cast<uint8_t*>(scratch.data() + outputs * pair_bytes);
+  const auto run_long = [&](const Kernel& reducer, const uint8_t* only, uint8_t* undecided) {
+    launch(reducer, SegmentStep::kPieces, piece_rows, {.outputs = 2 * outputs, .only = only});
+    launch(reducer, SegmentStep::kLong, stretches,
+           {.outputs = outputs, .only = only, .undecided = undecided});
+  };
+  run_long(kernel, nullptr, flags);
+  if (slow) run_long(*slow, flags, nullptr);
 }
 
 }  // namespace jaxreduce::cuda

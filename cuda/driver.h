@@ -16,5 +16,6 @@ void run_segments(const SegmentProblem& problem, const Kernel& kernel, std::span
                   const Tuning& tuning, cudaStream_t stream);
 
 void check(cudaError_t status);
+void require_scratch(size_t bytes, std::span<char> scratch);
 
 }  // namespace jaxreduce::cuda

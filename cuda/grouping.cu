@@ -2,7 +2,6 @@
 
 #include <bit>
 #include <cub/device/device_radix_sort.cuh>
-#include <stdexcept>
 
 #include "cuda/driver.h"
 #include "cuda/grouping.h"
@@ -45,10 +44,6 @@ cudaLaunchConfig_t one_thread_each(int64_t count, cudaStream_t stream) {
   config.blockDim = kThreads;
   config.stream = stream;
   return config;
-}
-
-void require_scratch(size_t bytes, std::span<char> scratch) {
-  if (bytes > scratch.size()) throw std::invalid_argument("the scratch is too small");
 }
 
 uint32_t* take(std::span<char>& scratch, int64_t words) {

@@ -4,7 +4,7 @@
 
 #include <mutex>
 
-#include "core/call.h"
+#include "core/module.h"
 #include "cuda/driver.h"
 
 namespace jaxreduce::cuda {
@@ -79,23 +79,12 @@ XLA_FFI_DEFINE_HANDLER(segment_handler, segment,
                        bind_segments(ffi::Ffi::Bind().Ctx<StreamContext>()),
                        {ffi::Traits::kCmdBufferCompatible});
 
-nb::capsule capsule(XLA_FFI_Handler* handler) {
-  return nb::capsule(reinterpret_cast<void*>(handler));
-}
-
 }  // namespace
 
 NB_MODULE(_cuda, module) {
   using namespace nb::literals;
-  module.attr("JAXLIB_VERSION") = JR_JAXLIB_VERSION;
-  module.def("handlers", [] {
-    nb::dict handlers;
-    handlers[kReduceTarget] = capsule(reduce_handler<Stage::kWhole>);
-    handlers[kPartialTarget] = capsule(reduce_handler<Stage::kPartial>);
-    handlers[kCombineTarget] = capsule(reduce_handler<Stage::kCombine>);
-    handlers[kSegmentTarget] = capsule(segment_handler);
-    return handlers;
-  });
+  define_handlers(module, {reduce_handler<Stage::kWhole>, reduce_handler<Stage::kPartial>,
+                           reduce_handler<Stage::kCombine>, segment_handler});
   const Tuning defaults;
   module.def("set_tuning", set_tuning, "thread_bits"_a = defaults.thread_bits,
              "column_bits"_a = defaults.column_bits, "enough_blocks"_a = defaults.enough_blocks,

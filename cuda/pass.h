@@ -16,15 +16,23 @@ struct StateBuffer {
   int64_t pitch = 0;
 };
 
-// See segments.cuh. If the pass writes states, its outputs are those of pieces, not of segments.
+// What the outputs of a pass belong to. See segments.cuh.
+enum class SegmentStep : uint8_t {
+  kNone,
+  kShort,   // segments, of which the long ones are left out
+  kPieces,  // the two pieces of each stretch
+  kLong,    // the long segment that starts in each stretch
+};
+
 struct SegmentPass {
+  SegmentStep step = SegmentStep::kNone;
   Grouping grouping = {};
   int64_t piece_rows = 0;
   StateBuffer pieces = {};
 };
 
 struct Pass {
-  Geometry geometry;
+  Geometry geometry = {};
   int64_t outputs;
   StateBuffer from = {};          // if absent, the pass folds terms
   StateBuffer to = {};            // if absent, it writes results

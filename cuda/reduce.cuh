@@ -34,32 +34,38 @@ __device__ __forceinline__ bool finish(typename R::State& state, const Problem& 
 
 template <class R>
 __device__ __forceinline__ void run_output(const Problem& problem, const Pass& pass, int64_t output,
-                                           int64_t split, bool active, bool is_redo);
+                                           int64_t split, bool active);
 
 // Not inlined, so that the slow path costs the fast one nothing until it is needed.
 template <class R>
 __device__ __attribute__((noinline)) void redo_output(const Problem& problem, const Pass& pass,
                                                       int64_t output, bool active) {
-  run_output<R>(problem, pass, output, 0, active, true);
+  run_output<R>(problem, pass, output, 0, active);
 }
 
 // All the threads of a block call this together. Those that are not `active` have no output.
 template <class R>
 __device__ __forceinline__ void run_output(const Problem& problem, const Pass& pass, int64_t output,
-                                           int64_t split, bool active, bool is_redo) {
+                                           int64_t split, bool active) {
   using State = typename R::State;
   const Geometry& geometry = pass.geometry;
   const int member = geometry.member(threadIdx.x);
 
   State state = R::identity();
+  int64_t result = output;
   if (active && pass.from.data) {
     for (int64_t part = member; part < pass.from.parts; part += 1 << geometry.team_bits()) {
       R::merge(state, load_state<State>(pass.from, part * pass.outputs + output));
     }
   } else if (active) {
-    const OutputTerms terms = pass.segments.grouping.starts
-                                  ? segment_terms<R>(state, problem, pass, output, !is_redo)
-                                  : dense_terms(problem, geometry, output);
+    OutputTerms terms;
+    if (pass.segments.step == SegmentStep::kNone) {
+      terms = dense_terms(problem, geometry, output);
+    } else {
+      const SegmentShare share = share_of(pass.segments, problem.plan.kept.count, output);
+      terms = segment_terms<R>(state, problem, pass, share);
+      result = share.segment * problem.plan.kept.count + share.column;
+    }
     fold_terms<R>(state, problem, geometry, terms, split);
   }
   merge_team<R>(state, geometry);
@@ -69,7 +75,7 @@ __device__ __forceinline__ void run_output(const Problem& problem, const Pass& p
     if (leads) store_state(pass.to, split * pass.outputs + output, state);
     return;
   }
-  const bool undecided = leads && !finish<R>(state, problem, geometry, output);
+  const bool undecided = leads && !finish<R>(state, problem, geometry, result);
   if (pass.undecided) {
     if (leads) pass.undecided[output] = undecided;
   } else if constexpr (!std::is_void_v<typename R::Fallback>) {
@@ -90,9 +96,12 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(typename R::Input) == 4 ? 
   for (int64_t work = blockIdx.x; work < geometry.tiles * geometry.splits; work += gridDim.x) {
     const int64_t split = geometry.splits == 1 ? 0 : work / geometry.tiles;
     const int64_t output = geometry.output(work - split * geometry.tiles, threadIdx.x);
-    const bool active = output < pass.outputs && (!pass.only || pass.only[output]);
-    if (pass.only && !__syncthreads_or(active)) continue;
-    run_output<R>(problem, pass, output, split, active, false);
+    const bool of_segments = pass.segments.step != SegmentStep::kNone;
+    const bool active = output < pass.outputs &&
+                        (of_segments ? has_segment_work(pass, problem.plan.kept.count, output)
+                                     : !pass.only || pass.only[output]);
+    if ((pass.only || of_segments) && !__syncthreads_or(active)) continue;
+    run_output<R>(problem, pass, output, split, active);
   }
 }
 

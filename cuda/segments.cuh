@@ -1,6 +1,7 @@
-// The terms of a segment. A team takes a segment of up to `piece_rows` rows whole. Longer ones are
-// cut wherever their places cross a multiple of that, and an earlier pass folds the pieces. Between
-// two such cuts lie at most two pieces: one holds the first place, and the other the last.
+// The terms of a segment. A team takes a short segment whole. A long one, of more than `piece_rows`
+// rows, is cut wherever its places cross a multiple of that. The stretch between two such cuts
+// holds at most two pieces, one with its first place and one with its last, and at most one long
+// segment starts in it.
 #pragma once
 
 #include "cuda/fold.cuh"
@@ -8,49 +9,66 @@
 
 namespace jaxreduce::cuda {
 
-struct Places {
-  int64_t begin = 0;
+// What one output of a pass stands for.
+struct SegmentShare {
+  int64_t segment = -1;  // if it stands for nothing
+  int64_t column = 0;
+  int64_t begin = 0;  // places
   int64_t end = 0;
 };
 
-__device__ __forceinline__ Places places_of_segment(const Grouping& grouping, int64_t segment) {
-  return {grouping.starts[segment], grouping.starts[segment + 1]};
+__device__ inline __attribute__((noinline)) SegmentShare share_of(const SegmentPass& pass,
+                                                                  int64_t width, int64_t output) {
+  const Grouping& grouping = pass.grouping;
+  const int64_t index = divide(output, width), column = output - index * width;
+  const auto whole = [&](int64_t segment) JR_LAMBDA {
+    return SegmentShare{segment, column, grouping.starts[segment], grouping.starts[segment + 1]};
+  };
+  if (pass.step == SegmentStep::kShort) {
+    const SegmentShare share = whole(index);
+    return share.end - share.begin <= pass.piece_rows ? share : SegmentShare{};
+  }
+
+  const bool is_piece = pass.step == SegmentStep::kPieces, holds_first = is_piece && index % 2 == 0;
+  const int64_t begin = (is_piece ? index / 2 : index) * pass.piece_rows;
+  const int64_t end = lesser_of(begin + pass.piece_rows, grouping.rows);
+  const uint32_t key = grouping.keys[holds_first ? begin : end - 1];
+  if (key == 0 || key > grouping.segments) return {};
+  const SegmentShare share = whole(key - 1);
+  if (share.end - share.begin <= pass.piece_rows) return {};
+  if (!is_piece) return share.begin >= begin ? share : SegmentShare{};
+  if (!holds_first && share.begin <= begin) return {};
+  return {share.segment, column, greater_of(share.begin, begin), lesser_of(share.end, end)};
 }
 
-__device__ __forceinline__ Places places_of_piece(const SegmentPass& pass, int64_t piece) {
-  const Grouping& grouping = pass.grouping;
-  const int64_t begin = piece / 2 * pass.piece_rows;
-  const int64_t end = lesser_of(begin + pass.piece_rows, grouping.rows);
-  const uint32_t key = grouping.keys[piece % 2 ? end - 1 : begin];
-  if (key == 0 || key > grouping.segments || (piece % 2 && key == grouping.keys[begin])) return {};
-  const Places whole = places_of_segment(grouping, key - 1);
-  if (whole.end - whole.begin <= pass.piece_rows) return {};
-  return {greater_of(whole.begin, begin), lesser_of(whole.end, end)};
+// A long segment's flags go by the stretch in which it starts.
+__device__ __forceinline__ bool has_segment_work(const Pass& pass, int64_t width, int64_t output) {
+  const SegmentPass& segments = pass.segments;
+  const SegmentShare share = share_of(segments, width, output);
+  if (share.segment < 0 || !pass.only) return share.segment >= 0;
+  const int64_t stretch = divide(segments.grouping.starts[share.segment], segments.piece_rows);
+  return pass.only[stretch * width + share.column];
 }
 
 // Merges the pieces of a long segment and returns nothing, or else returns the rows to fold.
-// A fallback has no pieces.
 template <class R>
 __device__ __forceinline__ OutputTerms segment_terms(typename R::State& state,
                                                      const Problem& problem, const Pass& pass,
-                                                     int64_t output, bool has_pieces) {
+                                                     const SegmentShare& share) {
   const SegmentPass& segments = pass.segments;
-  const int64_t width = problem.plan.kept.count, index = divide(output, width);
-  const int64_t column = output - index * width;
-  Places places =
-      pass.to.data ? places_of_piece(segments, index) : places_of_segment(segments.grouping, index);
-  if (!pass.to.data && has_pieces && places.end - places.begin > segments.piece_rows) {
-    const Geometry& geometry = pass.geometry;
-    for (int64_t cut = places.begin / segments.piece_rows + geometry.member(threadIdx.x);
-         cut * segments.piece_rows < places.end; cut += 1 << geometry.team_bits()) {
-      const int64_t piece = 2 * cut + (places.begin > cut * segments.piece_rows);
-      R::merge(state, load_state<typename R::State>(segments.pieces, piece * width + column));
-    }
-    places = {};
+  const Geometry& geometry = pass.geometry;
+  if (segments.step != SegmentStep::kLong) {
+    const int64_t length = share.end - share.begin;
+    return {problem.plan.kept.locate(share.column), length,
+            ceil_div(length, geometry.chunk_terms()), segments.grouping.order + share.begin};
   }
-  const int64_t length = places.end - places.begin;
-  return {problem.plan.kept.locate(column), length, ceil_div(length, pass.geometry.chunk_terms()),
-          segments.grouping.order + places.begin};
+  for (int64_t stretch = divide(share.begin, segments.piece_rows) + geometry.member(threadIdx.x);
+       stretch * segments.piece_rows < share.end; stretch += 1 << geometry.team_bits()) {
+    const int64_t piece = 2 * stretch + (share.begin > stretch * segments.piece_rows);
+    R::merge(state, load_state<typename R::State>(segments.pieces,
+                                                  piece * problem.plan.kept.count + share.column));
+  }
+  return {};
 }
 
 }  // namespace jaxreduce::cuda

@@ -14,7 +14,7 @@ from jaxreduce._arguments import Axes, Axis
 from jaxreduce._call import Call, Operands, shard_alike
 from jaxreduce._elementwise import both, exponent_of, keep, ldexp, power_of_two, ratio, widen
 from jaxreduce._extremes import extreme
-from jaxreduce._linear import broadcast_like, dot, scale_rows, total
+from jaxreduce._linear import broadcast_like, dot, scale_rows, stretched_axes, total
 from jaxreduce._primitive import Reduction, squeeze
 
 
@@ -44,22 +44,39 @@ def shifted(x: Array, peak: Array, mask: Array | None) -> Array:
     return keep(mask, keep(mask, x) - keep(mask, peak), -jnp.inf)
 
 
-def _weighted_share(
-    axes: Axes, in_b: bool, operands: Operands, parts: Parts, inverse: Array, tangent: Array
+def _weighted_tangent(
+    axes: Axes, operands: Operands, tangents: Operands, parts: Parts, inverse: Array
 ) -> Array:
-    x, b = widen(operands.x, inverse.dtype), keep(operands.mask, widen(operands.y, inverse.dtype))
+    """Both derivatives are multiples of one slope."""
+    x, b = (widen(v, inverse.dtype) for v in operands[:2])
+    info, mask = jnp.finfo(x.dtype), operands.mask
     # An element that b masks has a derivative in b, unless it is not a number.
-    drop = shifted(x, parts.peak, operands.mask & ((b != 0) | (x < jnp.inf)))
-    own = exponent_of(jnp.ones_like(b) if in_b else keep(b != 0, b, 1))
+    counts = b != 0 if tangents.y is None else (b != 0) | (x < jnp.inf)
+    drop = shifted(x, parts.peak, mask & counts)
+    b = keep(jnp.isfinite(b), b)
+    own = exponent_of(keep(b != 0, b, 1))
+    if tangents.y is not None:
+        # The slope is about the larger of the two derivatives, short of overflow where b is tiny.
+        own = jnp.where(own > 0, own, jnp.minimum(own + info.maxexp // 2, 0))
     doublings = own - parts.exponent
     # In two halves, since a tiny power of two may meet a huge exponential.
-    largest = jnp.finfo(x.dtype).max
-    half = jnp.exp(jnp.minimum(drop / 2, math.log(largest) - 1))
+    half = jnp.exp(jnp.minimum(drop / 2, math.log(info.max) - 1))
     first, second = (
-        jnp.minimum(ldexp(half, f(doublings / 2)), largest) for f in (jnp.floor, jnp.ceil)
+        jnp.minimum(ldexp(half, f(doublings / 2)), info.max) for f in (jnp.floor, jnp.ceil)
     )
-    slope = (inverse if in_b else b * power_of_two(-own) * inverse) * first * second
-    return total(slope * broadcast_like(widen(tangent, x.dtype), slope), axes, operands.mask)
+    slope, unit = inverse * first * second, power_of_two(-own)
+
+    steps, db = [], None if tangents.y is None else widen(tangents.y, x.dtype) * unit
+    if tangents.x is not None:
+        dx = broadcast_like(widen(tangents.x, x.dtype), slope)
+        steps.append(keep(b != 0, dx * (b * unit)))
+        if db is not None and (stretched := stretched_axes(b.shape, slope.shape)):
+            # No unit is 0, so this adds nothing. Its transpose makes XLA sum the slopes for b
+            # before it overwrites them with the gradient of x, which spares a copy of them.
+            db += total(dx, stretched, unit == 0)
+    if db is not None:
+        steps.append(broadcast_like(db, slope))
+    return total(slope * sum(steps[1:], steps[0]), axes, mask)
 
 
 def _jvp(call: Call, operands: Operands, tangents: Operands) -> Any:
@@ -73,12 +90,9 @@ def _jvp(call: Call, operands: Operands, tangents: Operands) -> Any:
         weights = jnp.exp(shifted(widen(operands.x, dtype), parts.peak, mask)) * inverse
         tangent = total(weights * widen(tangents.x, dtype), call.axes, operands.mask)
     else:
-        shares = [
-            _weighted_share(call.axes, in_b, operands._replace(mask=mask), parts, inverse, t)
-            for in_b, t in ((False, tangents.x), (True, tangents.y))
-            if t is not None
-        ]
-        tangent = sum(shares[1:], shares[0])
+        tangent = _weighted_tangent(
+            call.axes, operands._replace(mask=mask), tangents, parts, inverse
+        )
     return parts, [tangent, None, keep(defined, parts.scaled_sum) * tangent, tangent, None]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxreduce import _arguments, _compat, _dtypes, _linear, _sums
+from jaxreduce import _arguments, _compat, _dtypes, _linear, _logical, _sums
 from jaxreduce._arguments import Axes, Axis
 from jaxreduce._call import Call, Operands
 from jaxreduce._dtypes import DType
@@ -21,8 +21,20 @@ def _conjugate_dot(x: Array, y: Array, axes: Axes, dtype: DType) -> Array:
     if not _dtypes.is_complex(dtype):
         return _linear.dot(x, y, axes, dtype)
     real = _dtypes.real_of(dtype)
-    turned = lax.complex(-x.imag, x.real)
-    return lax.complex(_linear.dot(x, y, axes, real), _linear.dot(turned, y, axes, real))
+    # The imaginary part needs one operand turned by a right angle, which copies it.
+    if sum(size != 1 for size in x.shape) <= sum(size != 1 for size in y.shape):
+        turned = lax.complex(-x.imag, x.real), y
+    else:
+        turned = x, lax.complex(y.imag, -y.real)
+    return lax.complex(_linear.dot(x, y, axes, real), _linear.dot(*turned, axes, real))
+
+
+def _integer_dot_stand_in(call: Call, operands: Operands) -> list[Array]:
+    x, y = (v.astype(call.dtypes[0]) for v in operands[:2])
+    return [jnp.sum(x * y, call.axes, x.dtype, keepdims=True)]
+
+
+_integer_dot_p = Reduction("integer_dot", _integer_dot_stand_in)
 
 
 def vecdot(
@@ -63,7 +75,11 @@ def vecdot(
 
 def _vecdot(x: Array, y: Array, axes: Axes, common: DType, dtype: DType) -> Array:
     if not _dtypes.is_inexact(dtype) and not _dtypes.is_inexact(common):
-        return _sums.sum(x.astype(dtype) * y.astype(dtype), axes, dtype)
+        if dtype.kind == "b":
+            return _logical.any(x.astype(bool), axes, where=y.astype(bool))
+        x, y = (_dtypes.loadable(v, dtype) for v in (x, y))
+        call = Call("dot", _dtypes.term_type(dtype), axes, (dtype,))
+        return _integer_dot_p(call, Operands(x, y), False)
     if not _dtypes.is_inexact(dtype) or (_dtypes.is_complex(common) and dtype.kind != "c"):
         return _vecdot(x, y, axes, common, common).astype(dtype)
     # A narrower result rounds the sum, not the operands.

@@ -163,6 +163,15 @@ def test_gradients_at_hard_points(function, x, expected):
     assert_allclose(jax.jit(jax.jacfwd(function))(x), expected, rtol=3e-7)
 
 
+@pytest.mark.parametrize("size", [2.0**-120, 2.0**-30, 1, 2.0**120])
+def test_logsumexp_in_both_operands_with_weights_of_any_size(size):
+    x, b = np.zeros((2, 3), np.float32), np.float32([3 * size, size, 0])
+    for derivative in (jax.grad, jax.jacfwd):
+        in_x, in_b = derivative(lambda x, b: jr.logsumexp(x, 1, b).sum(), (0, 1))(x, b)
+        assert_allclose(in_x, [[0.75, 0.25, 0]] * 2, rtol=3e-7)
+        assert_allclose(in_b, [0.5 / size] * 3, rtol=3e-7)
+
+
 @pytest.mark.parametrize(
     ("x", "expected"),
     [

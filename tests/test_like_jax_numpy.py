@@ -55,10 +55,12 @@ def widened(x):
 
 @pytest.mark.parametrize("name", PEERS)
 def test_parameters(name):
-    """Ours are those of jax 0.10.2. Later versions add parameters at the end."""
+    """Ours are those of jax 0.10.2. Later versions add some at the end, and say None for ddof=0."""
     ours, theirs = (inspect.signature(f).parameters for f in (getattr(jr, name), PEERS[name]))
     shared = [(p.name, p.default) for p in ours.values() if p.name not in ("exact", "axis_name")]
-    expected = [(p.name, p.default) for p in theirs.values()]
+    expected = [
+        (p.name, p.default or 0 if p.name == "ddof" else p.default) for p in theirs.values()
+    ]
     assert shared == (expected if jax.__version__ == "0.10.2" else expected[: len(shared)])
 
 

@@ -108,6 +108,7 @@ POINTS = jax.ShapeDtypeStruct((256, 64), np.float32)
 BROADCASTING = {
     "mask": (lambda x, w: jr.mean(x, 1, where=w > 0), SQUARE, ROW),
     "weights": (lambda x, w: jr.average(x, 1, w), SQUARE, ROW),
+    "logsumexp": (lambda x, b: jr.logsumexp(x, 1, b), SQUARE, ROW),
     "vecdot": (jr.vecdot, SQUARE, ROW),
     "unmapped": (jax.vmap(jr.squared_distance, (0, None)), SQUARE, ROW),
     "pairwise distance": (
@@ -128,8 +129,11 @@ def test_broadcast_operands_need_no_temporary(name):
     assert temporaries(compiled(gradient, *arguments)) < broadcast_bytes / 8
 
 
-def test_weights_of_logsumexp_broadcast_in_the_kernel():
-    assert temporaries(compiled(lambda x, b: jr.logsumexp(x, 1, b), SQUARE, ROW)) < 2048 * 64
+@pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.uint32, np.complex64])
+def test_vecdot_of_any_dtype_needs_no_temporary(dtype):
+    square, row = (jax.ShapeDtypeStruct(x.shape, dtype) for x in (SQUARE, ROW))
+    assert temporaries(compiled(jr.vecdot, square, row)) < 2048 * 64
+    assert temporaries(compiled(jr.vecdot, row, square)) < 2048 * 64
 
 
 @pytest.mark.parametrize("function", [jr.sum, jr.mean, jr.prod, jr.l2_norm, jr.var])

@@ -64,12 +64,32 @@ class Driver {
   void run_tiles(const Tiling& tiles, Range which, Workspace& workspace) const {
     for (int64_t i = which.begin; i < which.end; ++i) {
       const Range outputs = tiles[i];
-      Tile tile = fold_tile(problem_, kernel_, layout_, outputs, {0, layout_.rows}, workspace);
-      deliver(tile, outputs, [&](Range range) {
+      const auto redo = [&](Range range) {
         const Driver slow = fallback();
-        const Tiling redo(slow.layout_, range);
-        slow.run_tiles(redo, {0, redo.count()}, workspace);
-      });
+        const Tiling again(slow.layout_, range);
+        slow.run_tiles(again, {0, again.count()}, workspace);
+      };
+      if (layout_.at_once) {
+        reduce_at_once(outputs, workspace, redo);
+      } else {
+        Tile tile = fold_tile(problem_, kernel_, layout_, outputs, {0, layout_.rows}, workspace);
+        deliver(tile, outputs, redo);
+      }
+    }
+  }
+
+  template <class Redo>
+  void reduce_at_once(Range outputs, Workspace& workspace, Redo redo) const {
+    const Plan& plan = problem_.plan;
+    const Patch patch{.origin = plan.kept.locate(outputs.begin),
+                      .run_stride = plan.reduced.last().stride,
+                      .stride = plan.kept.last().stride,
+                      .runs = int(layout_.rows),
+                      .length = int(outputs.size()),
+                      .at_once = true};
+    Undecided undecided;
+    if (Tile(problem_, kernel_, workspace, 0).reduce(patch, outputs, undecided)) {
+      redo_undecided(undecided, outputs, redo);
     }
   }
 
@@ -114,16 +134,19 @@ class Driver {
   // Writes a tile's results or states, and calls `redo` with each range that needs the fallback.
   template <class Redo>
   void deliver(Tile& tile, Range outputs, Redo redo) const {
-    const int count = outputs.size(), lanes = staging_.lanes;
     if (problem_.stage == Stage::kPartial) {
       const StateExchange& exchange = problem_.exchange;
       return tile.pack(exchange.states + (outputs.begin - first_output_) * exchange.pitch,
-                       exchange.pitch, count);
+                       exchange.pitch, outputs.size());
     }
     Undecided undecided;
-    if (!tile.finish(outputs, undecided)) return;
+    if (tile.finish(outputs, undecided)) redo_undecided(undecided, outputs, redo);
+  }
 
-    // Outputs that share their vectors of terms are redone together, at no extra cost.
+  // Outputs that share their vectors of terms are redone together, at no extra cost.
+  template <class Redo>
+  void redo_undecided(const Undecided& undecided, Range outputs, Redo redo) const {
+    const int count = outputs.size(), lanes = staging_.lanes;
     const int unit = layout_.along ? 1 : layout_.wrap > 1 ? count : lanes;
     const auto needs_redo = [&](int at) {
       return layout_.wrap > 1 ||

@@ -38,8 +38,8 @@ void sort_rows(const SegmentProblem& problem, PayloadOf payload_of, Payload* sor
 }  // namespace
 
 void read_keys(const SegmentProblem& problem, int64_t first, int count, uint32_t* keys) {
-  instruction_set().staging->keys(problem.ids.data + first * size_of(problem.ids.dtype),
-                                  problem.ids.dtype, count, problem.segments, keys);
+  instruction_set().staging->make_keys(problem.ids.data + first * size_of(problem.ids.dtype),
+                                       problem.ids.dtype, count, problem.segments, keys);
 }
 
 int64_t first_row_with(const SegmentProblem& problem, int64_t key, int64_t begin) {
@@ -60,15 +60,12 @@ bool ids_are_sorted(const SegmentProblem& problem, Threads& threads) {
   const Chunks chunks{problem.rows};
   std::atomic<bool> sorted = true;
   threads.run(chunks.count, [&](int64_t chunk) {
-    // Stretches overlap by a row.
-    uint32_t keys[kKeyStretch + 1] = {};
-    for (int64_t row = chunks[chunk].begin; row < chunks[chunk].end && sorted; row += kKeyStretch) {
-      const int count = std::min<int64_t>(kKeyStretch + 1, problem.rows - row);
-      read_keys(problem, row, count, keys);
-      std::fill(keys + count, std::end(keys), keys[count - 1]);
-      uint32_t descents = 0;
-      for (int i = 0; i < kKeyStretch; ++i) descents |= keys[i + 1] - keys[i];
-      if (descents >> 31) sorted = false;
+    constexpr int64_t kStretch = 1 << 14;  // and they overlap by a row
+    const auto [begin, end] = chunks[chunk];
+    for (int64_t row = begin; row < end && sorted; row += kStretch) {
+      const int count = std::min({kStretch + 1, end + 1 - row, problem.rows - row});
+      const char* const ids = problem.ids.data + row * size_of(problem.ids.dtype);
+      if (!instruction_set().staging->ids_ascend(ids, problem.ids.dtype, count)) sorted = false;
     }
   });
   return sorted;

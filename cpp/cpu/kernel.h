@@ -9,6 +9,7 @@
 namespace jaxreduce::cpu {
 
 inline constexpr int kMaxLanes = 16;
+inline constexpr int kMaxStepsAtOnce = 64;
 inline constexpr int32_t kZeroLanes[kMaxLanes] = {};
 
 // The states of many lanes. Each word of a state has a plane of its own, so that a vector of states
@@ -34,12 +35,22 @@ struct Panel {
   bool fresh = false;  // the states hold nothing yet
   bool skip_nan = false;
   bool bfloat16 = false;  // the terms are, and the kernel is to widen them
+  bool in_rows = false;   // each lane's terms lie together, and the kernel is to transpose them
 
   // A term stands at position + step * position_step + lane_positions[group * pitch + lane].
   int64_t position = 0;
   int64_t position_step = 0;
   const int32_t* lane_positions = kZeroLanes;
   int lane_positions_pitch = 0;
+};
+
+// Where a kernel writes: whole vectors of each output, and for each group a bit for each lane that
+// is undecided.
+struct Targets {
+  char* outputs[Problem::kMaxResults];
+  int output_count;
+  int lanes;
+  uint16_t* undecided;
 };
 
 struct Kernel : Signature {
@@ -50,10 +61,11 @@ struct Kernel : Signature {
   void (*clear)(States states, int groups);
   void (*fold)(States states, const Panel& panel, const Options& options);
   void (*merge)(States into, States from, int groups);
-  // Writes whole vectors to each of `outputs`, and for each group a bit for each undecided lane.
-  // Returns whether there is any.
-  bool (*finish)(States states, int lanes, const Options& options, char* const* outputs,
-                 int output_count, uint16_t* undecided);
+  // Returns whether any lane is undecided.
+  bool (*finish)(States states, const Options& options, const Targets& targets);
+  // Folds and finishes outputs of up to kMaxStepsAtOnce terms, with no states in memory. It may be
+  // null.
+  bool (*reduce)(const Panel& panel, const Options& options, const Targets& targets);
 };
 
 // `runs` runs of `length` elements each.
@@ -74,7 +86,14 @@ struct Staging {
   // Each run becomes a lane, and the last fills up its vector. Reads up to 15 bytes past each run.
   void (*transpose)(const Runs& from, int element_bytes, char* to, ptrdiff_t to_pitch);
   void (*store)(const char* from, DType from_type, char* to, DType to_type, int count);
-  void (*keys)(const char* ids, DType type, int count, int64_t segments, uint32_t* keys);
+
+  // Writes the segment_key of each id.
+  void (*make_keys)(const char* ids, DType type, int count, int64_t segments, uint32_t* keys);
+  bool (*ids_ascend)(const char* ids, DType type, int count);
+  // Adds each term to the first double of entry key - first_key, of three, and takes it from the
+  // second. To be called with the rounding mode set upward.
+  void (*add_to_bounds)(const double* terms, const uint32_t* keys, int count, uint32_t first_key,
+                        double* table);
 
   // Division is too slow for how often these are needed.
   JR_INLINE int64_t padded(int64_t count) const { return (count + lanes - 1) & -int64_t{lanes}; }

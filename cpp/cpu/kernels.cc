@@ -3,6 +3,7 @@
 
 #include "core/block.h"
 #include "cpu/kernel.h"
+#include "cpu/transposer.h"
 
 namespace jaxreduce::inline JR_TARGET {
 namespace {
@@ -10,6 +11,7 @@ namespace {
 using cpu::Panel;
 using cpu::States;
 using cpu::Stream;
+using cpu::Targets;
 
 template <class T, class Stored, int kOperands, bool kIsGuarded>
 class Block : public BlockReading<Block<T, Stored, kOperands, kIsGuarded>, T> {
@@ -123,9 +125,11 @@ struct Compiled {
   using Input = typename R::Input;
   using Output = typename R::Output;
   static constexpr int kWords = sizeof(State) / sizeof(Words);
+  static constexpr bool kIsCommon =
+      sizeof(Input) == 4 && R::kOperands == 1 && R::kMinBlock < kMaxBlock;
   // Converting into a tile leaves memory idle meanwhile, so the commonest case has its own loop.
-  static constexpr bool kReadsBFloat16 =
-      std::is_same_v<Input, float> && R::kOperands == 1 && R::kMinBlock < kMaxBlock;
+  static constexpr bool kReadsBFloat16 = kIsCommon && kIsFloat<Input>;
+  static constexpr bool kRoundsUp = R::kRoundsUp && !kEmbedsRounding;
   static constexpr int kRegisters = kWords * Words::kParts;
 
   // Register by register, so that a small state never touches the stack.
@@ -188,37 +192,81 @@ struct Compiled {
     }
   }
 
-  static bool finish(States states, int lanes, const Options& shared_options, char* const* outputs,
-                     int output_count, uint16_t* undecided) {
-    const Options options = shared_options;  // a copy that no store can alias
-    uint32_t any_undecided = 0;
-    for (int group = 0; group * kLanes < lanes; ++group) {
-      const int live = lesser_of(lanes - group * kLanes, kLanes);
-      const auto finished = R::finish(load(states, group), options, live);
+  // Returns the undecided lanes.
+  JR_INLINE static uint32_t emit(const State& state, const Options& options, const Targets& targets,
+                                 int group) {
+    const int live = lesser_of(targets.lanes - group * kLanes, kLanes);
+    const auto finished = R::finish(state, options, live);
 #pragma GCC unroll 6
-      for (int k = 0; k < R::kOutputs; ++k) {
-        if (k > 0 && k >= output_count) break;
-        Lanes<Output> value = finished.values[k];
-        if constexpr (kIsFloat<Output>) value = canonical_nan(value);
-        __builtin_prefetch(outputs[k] + group * sizeof value + 2048, 1);
-        value.store(outputs[k] + group * sizeof value);
-      }
-      if constexpr (!std::is_void_v<typename R::Fallback>) {
-        any_undecided |= undecided[group] = lane_bits(!finished.decided) & ((1u << live) - 1);
-      }
+    for (int k = 0; k < R::kOutputs; ++k) {
+      if (k > 0 && k >= targets.output_count) break;
+      Lanes<Output> value = finished.values[k];
+      if constexpr (kIsFloat<Output>) value = canonical_nan(value);
+      __builtin_prefetch(targets.outputs[k] + group * sizeof value + 2048, 1);
+      value.store(targets.outputs[k] + group * sizeof value);
     }
-    return any_undecided != 0;
+    if constexpr (std::is_void_v<typename R::Fallback>) return 0;
+    return targets.undecided[group] = lane_bits(!finished.decided) & ((1u << live) - 1);
+  }
+
+  static bool finish(States states, const Options& shared_options, const Targets& shared_targets) {
+    const Options options = shared_options;
+    const Targets targets = shared_targets;
+    uint32_t undecided = 0;
+    for (int group = 0; group * kLanes < targets.lanes; ++group) {
+      undecided |= emit(load(states, group), options, targets, group);
+    }
+    return undecided != 0;
+  }
+
+  template <bool kGuarded>
+  JR_OUTLINE static bool reduce_groups(const Panel& shared_panel, const Options& shared_options,
+                                       const Targets& shared_targets) {
+    Panel panel = shared_panel;
+    const Options options = shared_options;
+    const Targets targets = shared_targets;
+    const Stream rows = panel.streams[kFirst];
+    const RowTransposer transpose(panel.steps);
+    static_assert(cpu::kMaxStepsAtOnce <= kMaxBlock);
+    F32 columns[kMaxBlock];
+    Stream& terms = panel.streams[kFirst];
+    if (panel.in_rows) terms = {reinterpret_cast<const char*>(columns), sizeof(F32)};
+    uint32_t undecided = 0;
+    for (int group = 0; group < panel.groups; ++group) {
+      if (panel.in_rows) {
+        const char* const from = rows.data + group * rows.group_bytes;
+        transpose(from, columns);
+        // The fold walks over as many bytes as the rows have, so it can prefetch later ones.
+        terms.prefetch_bytes = intptr_t(from) + rows.prefetch_bytes - intptr_t(columns);
+      }
+      State state = R::identity();
+      if (panel.steps > 0) R::fold(state, Block<Input, Input, 1, kGuarded>(panel, group), options);
+      undecided |= emit(state, options, targets, group);
+    }
+    return undecided != 0;
+  }
+
+  static bool reduce(const Panel& panel, const Options& options, const Targets& targets) {
+    return (panel.streams[kMask].data ? reduce_groups<true> : reduce_groups<false>)(panel, options,
+                                                                                    targets);
+  }
+
+  // A finish rounds to nearest, so it cannot share a call with a fold that sets the mode.
+  static constexpr decltype(cpu::Kernel::reduce) reduce_if_possible() {
+    if constexpr (kIsCommon && !kRoundsUp) return reduce;
+    return nullptr;
   }
 
   static constexpr cpu::Kernel kValue = {signature_of<R, Compiled>(),
                                          sizeof(typename R::Word),
                                          R::kMinBlock,
-                                         R::kRoundsUp,
+                                         kRoundsUp,
                                          kReadsBFloat16,
                                          clear,
                                          fold,
                                          merge,
-                                         finish};
+                                         finish,
+                                         reduce_if_possible()};
 };
 
 }  // namespace

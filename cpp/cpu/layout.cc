@@ -12,6 +12,8 @@ constexpr int kLongRowVectors = 8;
 constexpr int kRowTileElements = 1 << 16;
 // Short rows are transposed, folded and finished in the first-level cache.
 constexpr int kShortRowTile = 512;
+// The most rows of wide columns that are read side by side.
+constexpr int kMaxStreams = 16;
 // A line of outputs with fewer terms than this does not pay for the calls around it.
 constexpr int kSmallPiece = 256;
 // Waking a thread takes as long as reading this much.
@@ -27,6 +29,10 @@ int floor_to(int64_t x, int multiple) {
 
 int lane_capacity(const Kernel& kernel, int lanes) {
   return std::min(floor_to(kStateBytes / kernel.state_bytes - lanes, lanes), kMaxTileLanes);
+}
+
+bool can_reduce_at_once(const Problem& problem, const Kernel& kernel) {
+  return kernel.reduce && problem.stage == Stage::kWhole && !problem.initial.data;
 }
 
 Layout choose_layout(const Problem& problem, const Kernel& kernel, int lanes) {
@@ -74,7 +80,12 @@ Layout choose_layout(const Problem& problem, const Kernel& kernel, int lanes) {
     layout.line = std::max<int64_t>(plan.kept.count, 1);
   }
 
-  if (transposed) {
+  layout.at_once = can_reduce_at_once(problem, kernel) && !problem.row_order &&
+                   plan.reduced.rank == 1 && layout.wrap == 1 && layout.line == columns &&
+                   row > 0 && row <= (transposed ? kMaxStepsAtOnce : kMaxStreams);
+  if (layout.at_once) {
+    layout.tile = std::min(floor_to(tile_elements / row, lanes), kMaxTileLanes);
+  } else if (transposed) {
     layout.steps = std::clamp<int64_t>(row, 1, tile_elements / lanes);
     layout.tile =
         std::min({floor_to(tile_elements / layout.steps, lanes), kShortRowTile, capacity});

@@ -6,6 +6,7 @@
 //   short rows               the same, with the tile transposed on the way
 //   few columns   (`wrap`)   several rows stand side by side, to fill whole vectors
 //   interleaved   (`inner`)  a short innermost reduced axis is spread over lanes, like a kept one
+//   few terms   (`at_once`)  short rows or columns are folded and finished in one call
 //   small pieces             a tile crosses lines of outputs, and its terms are gathered
 #pragma once
 
@@ -27,6 +28,7 @@ struct Range {
 
 struct Layout {
   bool along = false;
+  bool at_once = false;
   int wrap = 1;
   int inner = 1;
   int stream;    // the reduced axis that steps run along
@@ -38,6 +40,8 @@ struct Layout {
 
 // The most lanes whose states, and a vector of padding, fit in kStateBytes.
 int lane_capacity(const Kernel& kernel, int lanes);
+
+bool can_reduce_at_once(const Problem& problem, const Kernel& kernel);
 
 Layout choose_layout(const Problem& problem, const Kernel& kernel, int lanes);
 

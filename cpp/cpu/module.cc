@@ -3,7 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "core/call.h"
+#include "core/module.h"
 #include "cpu/dispatch.h"
 #include "cpu/driver.h"
 #include "cpu/segments.h"
@@ -58,22 +58,11 @@ ffi::Error segment(ffi::ThreadPool pool, std::string_view op, ffi::RemainingArgs
 XLA_FFI_DEFINE_HANDLER(segment_handler, segment,
                        bind_segments(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()));
 
-nb::capsule capsule(XLA_FFI_Handler* handler) {
-  return nb::capsule(reinterpret_cast<void*>(handler));
-}
-
 }  // namespace
 
 NB_MODULE(_cpu, module) {
-  module.attr("JAXLIB_VERSION") = JR_JAXLIB_VERSION;
-  module.def("handlers", [] {
-    nb::dict handlers;
-    handlers[kReduceTarget] = capsule(reduce_handler<Stage::kWhole>);
-    handlers[kPartialTarget] = capsule(reduce_handler<Stage::kPartial>);
-    handlers[kCombineTarget] = capsule(reduce_handler<Stage::kCombine>);
-    handlers[kSegmentTarget] = capsule(segment_handler);
-    return handlers;
-  });
+  define_handlers(module, {reduce_handler<Stage::kWhole>, reduce_handler<Stage::kPartial>,
+                           reduce_handler<Stage::kCombine>, segment_handler});
   module.def("state_bytes", [] {
     nb::dict sizes;
     instruction_set().registry.for_each([&](const char* name, const Reduction& reduction) {

@@ -24,7 +24,11 @@ bool is_stored_as(DType stored, DType wanted) {
 
 // Where the patch after this one lies, in bytes.
 ptrdiff_t next_patch(const Patch& patch, int role, int element_bytes) {
-  return patch.along ? kPrefetchBytes : patch.runs * patch.run_stride[role] * element_bytes;
+  if (patch.along) return kPrefetchBytes;
+  const int64_t run_stride = patch.run_stride[role];
+  if (!patch.at_once) return patch.runs * run_stride * element_bytes;
+  const int64_t elements = patch.length < run_stride ? patch.length : patch.runs * run_stride;
+  return std::max(elements * element_bytes, kPrefetchBytes / 2);
 }
 
 template <class T>
@@ -53,10 +57,12 @@ void Reader::read(const Operand (&operands)[kRoles], const Patch& patch, const K
                   bool truth, Panel& panel) {
   const bool guarded = operands[kMask].data || patch.ragged || panel.skip_nan;
   panel.bfloat16 = kernel.reads_bfloat16 && operands[kFirst].dtype == DType::kBF16 && !guarded &&
-                   lies_in_vectors(operands[kFirst], patch, kFirst);
+                   !patch.at_once && lies_in_vectors(operands[kFirst], patch, kFirst);
   const DType type = panel.bfloat16 ? DType::kBF16 : kernel.input;
+  panel.in_rows = patch.at_once && lies_in_rows(operands[kFirst], patch);
   for (int role = 0; role < kernel.operands; ++role) {
-    panel.streams[role] = read_one({operands[role], type, truth, role}, patch);
+    const Source source{operands[role], type, truth, role};
+    panel.streams[role] = panel.in_rows ? read_rows(source, patch) : read_one(source, patch);
   }
   if (operands[kMask].data) {
     const MaskKey key{patch.origin[kMask], patch.run_stride[kMask],
@@ -88,6 +94,24 @@ bool Reader::lies_in_vectors(const Operand& operand, const Patch& patch, int rol
   const int64_t last_run = patch.origin[role] + (patch.runs - 1) * patch.run_stride[role];
   return !patch.tables[role] && patch.run_order.empty() && patch.stride[role] == 1 &&
          last_run + staging_.padded(patch.length) <= operand.size;
+}
+
+bool Reader::lies_in_rows(const Operand& operand, const Patch& patch) const {
+  const int64_t extent = staging_.padded(patch.length) * patch.runs + staging_.lanes;
+  return patch.runs > 1 && patch.run_stride[kFirst] == 1 && patch.stride[kFirst] == patch.runs &&
+         patch.origin[kFirst] + extent <= operand.size;
+}
+
+Stream Reader::read_rows(const Source& source, const Patch& patch) {
+  const Operand& operand = source.operand;
+  const char* const data = operand.data + patch.origin[kFirst] * size_of(operand.dtype);
+  const int bytes = size_of(source.type), group_bytes = staging_.lanes * patch.runs * bytes;
+  if (is_stored_as(operand.dtype, source.type) && !source.truth) {
+    return {data, bytes, group_bytes, kPrefetchBytes};
+  }
+  const int count = staging_.padded(patch.length) * patch.runs;
+  const ptrdiff_t ahead = count * size_of(operand.dtype);
+  return {convert(source, {data, 0, 1, count, ahead}).data, bytes, group_bytes};
 }
 
 // The result's steps are the patch's runs.

@@ -16,8 +16,9 @@ struct Patch {
   Offsets stride;
   int runs;
   int length;
-  bool along = false;   // a run is one group's steps, not one step's groups
-  bool ragged = false;  // the lanes past `length` belong to live outputs, and must be masked
+  bool along = false;    // a run is one group's steps, not one step's groups
+  bool ragged = false;   // the lanes past `length` belong to live outputs, and must be masked
+  bool at_once = false;  // the runs are all the terms, and go to Kernel::reduce
   const int64_t* tables[kRoles] = {};
   // If given, run r is at run_order[r] * run_stride. The entries past the runs are prefetched.
   std::span<const uint32_t> run_order = {};
@@ -53,6 +54,8 @@ class Reader {
   };
 
   bool lies_in_vectors(const Operand& operand, const Patch& patch, int role) const;
+  bool lies_in_rows(const Operand& operand, const Patch& patch) const;
+  Stream read_rows(const Source& source, const Patch& patch);
   Stream read_one(const Source& source, const Patch& patch);
   Stream transpose(const Source& source, const Patch& patch);
   Stream collect(const Source& source, const Patch& patch);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <vector>
 
 #include "cpu/buckets.h"
@@ -52,20 +53,21 @@ class TableSum {
  private:
   // With one lane, a state has the layout of a StateExchange.
   using State = typename ExactSum<Value<T>>::State;
+  static_assert(sizeof(ExactSum<Value<float>>::State) == 3 * sizeof(double));
 
   // Sorted ids: neighbouring segments have neighbouring rows.
   void by_stretches() {
     const int64_t stretch = kMaxTileLanes / 2 / width_;
     const Chunks chunks{problem_.segments};
     threads_.run(chunks.count, [&](int64_t chunk) {
-      std::vector<State> table;
+      State table[kMaxTileLanes / 2];
       Range rows{0, first_row_with(problem_, chunks[chunk].begin + 1, 0)};
       for (int64_t first = chunks[chunk].begin; first < chunks[chunk].end; first += stretch) {
         const Range segments{first, std::min(first + stretch, chunks[chunk].end)};
         rows = {rows.end, first_row_with(problem_, segments.end + 1, rows.end)};
-        table.assign(segments.size() * width_, {});
-        add_rows(rows, first + 1, table.data());
-        finish(segments, table.data(), 1, 0);
+        std::memset(table, 0, segments.size() * width_ * sizeof(State));
+        add_rows(rows, first + 1, table);
+        finish(segments, table, 1, 0);
       }
     });
   }
@@ -118,30 +120,22 @@ class TableSum {
   void add(const Runs& rows, const uint32_t* keys, uint32_t first_key, State* table) const {
     alignas(64) double terms[kKeyStretch * kMaxWidth + kMaxLanes];
     staging_.convert(rows, data_.dtype, reinterpret_cast<char*>(terms), DType::kF64, false);
-    const bool counts = problem_.columns.options.divide;
-    const auto loop = width_ > 1 ? scatter<true, false>
-                      : counts   ? scatter<true, true>
-                                 : scatter<false, true>;
     const FloatEnvironment upward(FloatEnvironment::kUpward);
-    loop(terms, terms + rows.length, keys, first_key, width_, table);
+    if (std::is_same_v<T, float> && width_ == 1 && !problem_.columns.options.divide) {
+      staging_.add_to_bounds(terms, keys, rows.length, first_key, reinterpret_cast<double*>(table));
+    } else {
+      scatter(terms, terms + rows.length, keys, first_key, width_, table);
+    }
   }
 
-  template <bool kCounts, bool kScalars>
   __attribute__((noinline)) static void scatter(const double* term, const double* end,
                                                 const uint32_t* key, uint32_t first_key, int width,
                                                 State* table) {
-#pragma GCC unroll 4
     for (; term != end; ++key) {
-      State* state = table + (*key - first_key) * (kScalars ? 1 : width);
-      for (int column = 0; column < (kScalars ? 1 : width); ++column, ++state) {
-        if constexpr (std::is_same_v<T, float>) {  // both bounds in one addition
-          using Pair = double __attribute__((vector_size(16), aligned(8), may_alias));
-          *reinterpret_cast<Pair*>(&state->sum) += Pair{*term, *term} * Pair{1, -1};
-        } else {
-          state->sum.add(*term);
-        }
-        ++term;
-        if constexpr (kCounts) state->count += 1;
+      State* state = table + (*key - first_key) * width;
+      for (int column = 0; column < width; ++column, ++state) {
+        state->sum.add(*term++);
+        state->count += 1;
       }
     }
   }

@@ -3,6 +3,7 @@
 #include "cpu/segments.h"
 
 #include <algorithm>
+#include <bit>
 #include <bitset>
 #include <mutex>
 #include <ranges>
@@ -96,9 +97,12 @@ class Segments {
     const bool narrow = width_ < staging_.lanes / 2;
     const int capacity =
         std::min(lane_capacity(kernel_, staging_.lanes), narrow ? kRaggedOutputs : kMaxTileLanes);
+    const bool at_once = can_reduce_at_once(all_, kernel_) &&
+                         (width_ == staging_.padded(width_) || width_ > 8 * staging_.lanes);
     for (int64_t first = segments.begin; first < segments.end;) {
-      if (!is_short(first)) {
-        leave(first++);
+      if (!is_short(first) || at_once) {
+        if (!is_short(first) || !reduce_at_once(first, workspace)) leave(first);
+        ++first;
         continue;
       }
       const int64_t limit =
@@ -129,20 +133,42 @@ class Segments {
     }
   }
 
+  Patch patch_at(int64_t place, int rows, int64_t column, int columns) const {
+    const Offsets stride{{unit_, unit_, 0}};
+    Patch patch{stride * (column + (order_ ? 0 : place * width_)), stride * width_, stride, rows,
+                columns};
+    if (order_) patch.run_order = {order_ + place, size_t(starts_[segments_] - place)};
+    return patch;
+  }
+
+  // Returns whether all the segment's outputs are decided.
+  bool reduce_at_once(int64_t segment, Workspace& workspace) const {
+    static_assert(kShortSegment <= kMaxStepsAtOnce);
+    const int rows = length(segment), capacity = kTileBytes / size_of(kernel_.input);
+    const int most = std::min(capacity / int(std::bit_ceil(unsigned(rows))), kMaxTileLanes);
+    Tile tile(all_, kernel_, workspace, 0);
+    for (int64_t column = 0; column < width_; column += most) {
+      Patch patch =
+          patch_at(starts_[segment], rows, column, std::min<int64_t>(most, width_ - column));
+      patch.at_once = true;
+      const int64_t first = segment * width_ + column;
+      Undecided undecided;
+      if (tile.reduce(patch, {first, first + patch.length}, undecided)) return false;
+    }
+    return true;
+  }
+
   // A segment's last vector spills into the lanes of the next, whose first fold starts afresh.
   void fold_wide(Tile& tile, Panel& panel, Range segments, int64_t column, int columns) const {
     const int most = kTileBytes / size_of(kernel_.input) / staging_.padded(columns);
-    const Offsets stride{{unit_, unit_, 0}};
     for (int64_t s = segments.begin; s < segments.end; ++s) {
       const int lane = (s - segments.begin) * columns, rows = length(s);
       if (rows == 0) kernel_.clear(tile.at(tile.states(), lane), staging_.groups(columns));
       for (int row = 0; row < rows; row += most) {
-        const int64_t place = starts_[s] + row;
-        Patch patch{stride * (column + (order_ ? 0 : place * width_)), stride * width_, stride,
-                    std::min(most, rows - row), columns};
-        if (order_) patch.run_order = {order_ + place, size_t(starts_[segments_] - place)};
         panel.fresh = row == 0;
-        tile.fold(all_.operands, patch, panel, lane);
+        tile.fold(all_.operands,
+                  patch_at(starts_[s] + row, std::min(most, rows - row), column, columns), panel,
+                  lane);
       }
     }
   }

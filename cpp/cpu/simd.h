@@ -140,16 +140,31 @@ JR_INLINE Vec<double> mantissa_of(Vec<double> x)
     JR_BY_PART(Vec<double>, _mm512_getmant_pd(x.part[p], _MM_MANT_NORM_1_2, _MM_MANT_SIGN_src))
 #endif
 
-#undef JR_BY_PART
-
 JR_INLINE void order_by_magnitude(Vec<double> a, Vec<double> b, Vec<double>& large,
                                   Vec<double>& small) {
   native::order_by_magnitude(a.part[0], b.part[0], large.part[0], small.part[0]);
   native::order_by_magnitude(a.part[1], b.part[1], large.part[1], small.part[1]);
 }
 
+#if JR_VECTOR_BYTES == 64
+inline constexpr bool kEmbedsRounding = true;
+inline constexpr int kUpward = _MM_FROUND_TO_POS_INF | _MM_FROUND_NO_EXC;
+
+JR_INLINE Vec<float> add_up(Vec<float> a, Vec<float> b)
+    JR_BY_PART(Vec<float>, _mm512_add_round_ps(a.part[p], b.part[p], kUpward))
+JR_INLINE Vec<double> add_up(Vec<double> a, Vec<double> b)
+    JR_BY_PART(Vec<double>, _mm512_add_round_pd(a.part[p], b.part[p], kUpward))
+JR_INLINE Vec<float> subtract_up(Vec<float> a, Vec<float> b)
+    JR_BY_PART(Vec<float>, _mm512_sub_round_ps(a.part[p], b.part[p], kUpward))
+JR_INLINE Vec<double> subtract_up(Vec<double> a, Vec<double> b)
+    JR_BY_PART(Vec<double>, _mm512_sub_round_pd(a.part[p], b.part[p], kUpward))
+JR_INLINE Vec<double> fused_up(Vec<double> a, Vec<double> b, Vec<double> c)
+    JR_BY_PART(Vec<double>, _mm512_fmadd_round_pd(a.part[p], b.part[p], c.part[p], kUpward))
+#else
 // The kernel runs these with the thread's rounding mode set upward, and is compiled with
 // -frounding-math so that the compiler assumes no symmetry.
+inline constexpr bool kEmbedsRounding = false;
+
 template <class T>
 JR_INLINE Vec<T> add_up(Vec<T> a, Vec<T> b) {
   return a + b;
@@ -161,8 +176,12 @@ JR_INLINE Vec<T> subtract_up(Vec<T> a, Vec<T> b) {
 JR_INLINE Vec<double> fused_up(Vec<double> a, Vec<double> b, Vec<double> c) {
   return fused(a, b, c);
 }
+#endif
+
 JR_INLINE Vec<double> multiply_add_up(Vec<double> a, Vec<double> b, Vec<double> c) {
-  return multiply_add(a, b, c);
+  return native::kHasFma ? fused_up(a, b, c) : a * b + c;
 }
+
+#undef JR_BY_PART
 
 }  // namespace jaxreduce::inline JR_TARGET

@@ -1,6 +1,7 @@
 // Conversion and transposition of cache-sized tiles. Compiled for each instruction set.
-#include "core/segments.h"
+#include "cpu/id_loops.h"
 #include "cpu/kernel.h"
+#include "cpu/transposer.h"
 #include "math/half.h"
 
 namespace jaxreduce::inline JR_TARGET {
@@ -77,88 +78,32 @@ void convert(const Runs& runs, DType from_type, char* to, DType to_type, bool tr
   });
 }
 
-// A register is a row of 16-byte pieces. Shuffles within pieces are cheap on every machine, and so
-// is loading a register piece by piece.
 template <class T>
-struct Transposer {
-  using Register = native::Register<T>;
-  static constexpr int kSide = 16 / sizeof(T);
-  static constexpr int kCount = native::kCount<T>;
-
-  template <class Address>
-  JR_INLINE static auto load_pieces(Address piece_at) {
-#if JR_VECTOR_BYTES >= 32
-    const auto piece = [&](int i) JR_LAMBDA { return native::load_vector<__m128>(piece_at(i)); };
-#if JR_VECTOR_BYTES == 64
-    __m512 x = _mm512_castps128_ps512(piece(0));
-    x = _mm512_insertf32x4(x, piece(1), 1);
-    x = _mm512_insertf32x4(x, piece(2), 2);
-    return Register(_mm512_insertf32x4(x, piece(3), 3));
-#else
-    return Register(_mm256_insertf128_ps(_mm256_castps128_ps256(piece(0)), piece(1), 1));
-#endif
-#else
-    return native::load<T>(piece_at(0));
-#endif
-  }
-
-  // Alternates between the low, or high, halves of two registers' pieces.
-  template <int kHigh>
-  static constexpr int interleaved(int i) {
-    return i / kSide * kSide + i % kSide / 2 + kHigh * kSide / 2 + i % 2 * kCount;
-  }
-
-  // Transposes kCount runs. `run_at` gives the address of each.
-  template <class Address>
-  JR_INLINE static void strip(Address run_at, int length, char* to, ptrdiff_t to_pitch) {
-    for (int column = 0; column < length; column += kSide) {
-      Register x[kSide], y[kSide];
-#pragma GCC unroll 4
-      for (int r = 0; r < kSide; ++r) {
-        x[r] = load_pieces(
-            [&](int piece) JR_LAMBDA { return run_at(piece * kSide + r) + column * sizeof(T); });
-      }
-#pragma GCC unroll 2
-      for (int round = 1; round < kSide; round *= 2) {
-#pragma GCC unroll 2
-        for (int r = 0; r < kSide / 2; ++r) {
-          y[2 * r] = native::shuffle<kCount, interleaved<0>>(x[r], x[r + kSide / 2]);
-          y[2 * r + 1] = native::shuffle<kCount, interleaved<1>>(x[r], x[r + kSide / 2]);
-        }
-#pragma GCC unroll 4
-        for (int r = 0; r < kSide; ++r) x[r] = y[r];
-      }
-#pragma GCC unroll 4
-      for (int r = 0; r < kSide; ++r) {
-        if (column + r < length) native::store<T>(to + (column + r) * to_pitch, x[r]);
+void transpose_runs(const Runs runs, char* to, ptrdiff_t to_pitch) {
+  constexpr int kCount = native::kCount<T>;
+  int first = 0;
+  for (; !runs.starts && first + kCount <= runs.runs; first += kCount, to += JR_VECTOR_BYTES) {
+    const char* from = runs.data + first * runs.pitch;
+    if (runs.prefetch_bytes) {  // every other line: the fold asks for the rest
+      for (int line = intptr_t(from) & 64; line < runs.length * JR_VECTOR_BYTES; line += 128) {
+        __builtin_prefetch(from + runs.prefetch_bytes + line, 0, 2);
       }
     }
+    Transposer<T>::strip([&](int r) JR_LAMBDA { return from + r * runs.pitch; }, runs.length, to,
+                         to_pitch);
   }
-
-  static void run(const Runs runs, char* to, ptrdiff_t to_pitch) {
-    int first = 0;
-    for (; !runs.starts && first + kCount <= runs.runs; first += kCount, to += JR_VECTOR_BYTES) {
-      const char* from = runs.data + first * runs.pitch;
-      if (runs.prefetch_bytes) {  // every other line: the fold asks for the rest
-        for (int line = intptr_t(from) & 64; line < runs.length * JR_VECTOR_BYTES; line += 128) {
-          __builtin_prefetch(from + runs.prefetch_bytes + line, 0, 2);
-        }
-      }
-      strip([&](int r) JR_LAMBDA { return from + r * runs.pitch; }, runs.length, to, to_pitch);
+  for (; first < round_up(runs.runs, kLanes); first += kCount, to += JR_VECTOR_BYTES) {
+    const char* run_at[kCount];
+    for (int r = 0; r < kCount; ++r) {
+      const int run = lesser_of(first + r, runs.runs - 1);
+      run_at[r] = runs.data + (runs.starts ? runs.starts[run] : run) * runs.pitch;
     }
-    for (; first < round_up(runs.runs, kLanes); first += kCount, to += JR_VECTOR_BYTES) {
-      const char* run_at[kCount];
-      for (int r = 0; r < kCount; ++r) {
-        const int run = lesser_of(first + r, runs.runs - 1);
-        run_at[r] = runs.data + (runs.starts ? runs.starts[run] : run) * runs.pitch;
-      }
-      strip([&](int r) JR_LAMBDA { return run_at[r]; }, runs.length, to, to_pitch);
-    }
+    Transposer<T>::strip([&](int r) JR_LAMBDA { return run_at[r]; }, runs.length, to, to_pitch);
   }
-};
+}
 
 void transpose(const Runs& runs, int element_bytes, char* to, ptrdiff_t to_pitch) {
-  (element_bytes == 4 ? Transposer<float>::run : Transposer<double>::run)(runs, to, to_pitch);
+  (element_bytes == 4 ? transpose_runs<float> : transpose_runs<double>)(runs, to, to_pitch);
 }
 
 template <class To, class From>
@@ -199,24 +144,9 @@ void store(const char* from, DType from_type, char* to, DType to_type, int count
   });
 }
 
-void keys(const char* ids, DType type, int count, int64_t segments, uint32_t* to) {
-  visit_dtype(type, [=]<class Id>(Tag<Id>) {
-    if constexpr (!kIsFloat<Id>) {
-      const Id* const from = reinterpret_cast<const Id*>(ids);
-      int i = 0;
-      for (; i + 16 <= count; i += 16) {  // a fixed count, which the compiler vectorises
-        __builtin_prefetch(from + i + 1024, 0, 2);
-        uint32_t found[16];
-        for (int j = 0; j < 16; ++j) found[j] = segment_key((from + i)[j], segments);
-        memcpy(to + i, found, sizeof found);
-      }
-      for (; i < count; ++i) to[i] = segment_key(from[i], segments);
-    }
-  });
-}
-
 }  // namespace
 
-extern const cpu::Staging kStaging = {kLanes, convert, transpose, store, keys};
+extern const cpu::Staging kStaging = {kLanes,    convert,    transpose,    store,
+                                      make_keys, ids_ascend, add_to_bounds};
 
 }  // namespace jaxreduce::inline JR_TARGET

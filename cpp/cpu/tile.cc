@@ -107,9 +107,13 @@ void Tile::unpack(const char* from, int64_t pitch, int64_t parts, int64_t part_p
   for (int64_t part = 0; part < parts; ++part, from += part_pitch) {
     const States to = part == 0 ? states_ : spare(lanes_);
     kernel_.clear(at(to, (groups(lanes_) - 1) * workspace_.staging.lanes), 1);
+    // A transposition reads past the end of a state, which the last ones cannot afford.
+    const int most = std::max(lanes_ - 2, 0);
+    workspace_.staging.transpose({from, pitch, most, words()}, bytes, to.data, to.plane);
     for (int word = 0; word < words(); ++word) {
-      (bytes == 4 ? copy_words<4> : copy_words<8>)(from + word * bytes, pitch,
-                                                   to.data + word * to.plane, bytes, lanes_);
+      (bytes == 4 ? copy_words<4> : copy_words<8>)(from + most * pitch + word * bytes, pitch,
+                                                   at(to, most).data + word * to.plane, bytes,
+                                                   lanes_ - most);
     }
     if (part > 0) merge(to, lanes_);
   }
@@ -132,28 +136,44 @@ void Tile::fold_initial(Range outputs) {
   fold({initial, initial, {}}, patch, panel, 0);
 }
 
-bool Tile::finish(Range outputs, Undecided& undecided) {
-  if (problem_.initial.data) fold_initial(outputs);
-
-  // Results go straight to their buffers if they have the kernel's type and fill whole vectors.
+// Results go straight to their buffers if they have the kernel's type and fill whole vectors.
+template <class Write>
+bool Tile::write_results(Range outputs, Undecided& undecided, Write write) {
   const int count = outputs.size(), lanes = workspace_.staging.lanes;
   const int bytes = size_of(kernel_.output);
-  char* staged = spare(0).data;
-  char *results[Problem::kMaxResults], *targets[Problem::kMaxResults];
+  char* const staged = spare(0).data;
+  char* results[Problem::kMaxResults];
+  Targets targets{{}, problem_.result_count, count, undecided.groups};
   for (int k = 0; k < problem_.result_count; ++k) {
     const ResultBuffer& result = problem_.results[k];
     results[k] = result.data + outputs.begin * size_of(result.dtype);
     const bool direct = size_of(result.dtype) == bytes && (count & (lanes - 1)) == 0;
-    targets[k] = direct ? results[k] : staged + k * groups(count) * lanes * bytes;
+    targets.outputs[k] = direct ? results[k] : staged + k * groups(count) * lanes * bytes;
   }
-  const bool any_undecided = kernel_.finish(states_, count, problem_.options, targets,
-                                            problem_.result_count, undecided.groups);
+  const bool any_undecided = write(targets);
   for (int k = 0; k < problem_.result_count; ++k) {
-    if (targets[k] == results[k]) continue;
-    workspace_.staging.store(targets[k], kernel_.output, results[k], problem_.results[k].dtype,
-                             count);
+    if (targets.outputs[k] == results[k]) continue;
+    workspace_.staging.store(targets.outputs[k], kernel_.output, results[k],
+                             problem_.results[k].dtype, count);
   }
   return any_undecided;
+}
+
+bool Tile::finish(Range outputs, Undecided& undecided) {
+  if (problem_.initial.data) fold_initial(outputs);
+  return write_results(outputs, undecided, [&](const Targets& targets) {
+    return kernel_.finish(states_, problem_.options, targets);
+  });
+}
+
+bool Tile::reduce(const Patch& patch, Range outputs, Undecided& undecided) {
+  Panel panel;
+  panel.skip_nan = problem_.skip_nan;
+  panel.position_step = 1;
+  workspace_.reader.read(problem_.operands, patch, kernel_, problem_.options.truth, panel);
+  return write_results(outputs, undecided, [&](const Targets& targets) {
+    return kernel_.reduce(panel, problem_.options, targets);
+  });
 }
 
 }  // namespace jaxreduce::cpu

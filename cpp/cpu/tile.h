@@ -52,12 +52,17 @@ class Tile {
   // Adds `initial` and writes the results. Returns whether any output is undecided.
   bool finish(Range outputs, Undecided& undecided);
 
+  // The same from a patch that is `at_once`, in place of the states.
+  bool reduce(const Patch& patch, Range outputs, Undecided& undecided);
+
  private:
   int groups(int64_t lanes) const { return workspace_.staging.groups(lanes); }
   int words() const { return kernel_.state_bytes / (kernel_.word_bytes == 4 ? 4 : 8); }
   States spare(int lanes) const;
   void merge_lanes(States into, States from, int64_t count);
   void fold_initial(Range outputs);
+  template <class Write>
+  bool write_results(Range outputs, Undecided& undecided, Write write);
 
   const Problem& problem_;
   const Kernel& kernel_;

@@ -28,11 +28,16 @@ JR_INLINE V polynomial(V x, T constant, Rest... higher) {
 // e^x = 2^k * (1 + excess), where |excess| < 0.42.
 template <class V>
 struct Exponential {
-  V shifted_k;  // k + kIntegerMagic
+  using F = Float<ElementOf<V>>;
+  static constexpr ElementOf<V> kShift = F::kIntegerMagic + F::kBias;
+
+  V shifted_k;  // k + kShift, whose low bits are the exponent field of 2^k
   V excess;
 
   JR_INLINE Exponential doubled(V times) const { return {shifted_k + times, excess}; }
-  JR_INLINE V power() const { return exp2_of_shifted(shifted_k); }
+  JR_INLINE V power() const {
+    return reinterpret<ElementOf<V>>(bits_of(shifted_k) << F::kFractionBits);
+  }
   JR_INLINE V value() const { return multiply_add(excess, power(), power()); }
 };
 
@@ -41,8 +46,8 @@ template <class V>
 JR_INLINE Exponential<V> exponential(V x, V correction) {
   using T = ElementOf<V>;
   using L = Logarithms<T>;
-  const V shifted_k = multiply_add(x, V(L::kLog2E), V(Float<T>::kIntegerMagic));
-  const V k = shifted_k - Float<T>::kIntegerMagic;
+  const V shifted_k = multiply_add(x, V(L::kLog2E), V(Exponential<V>::kShift));
+  const V k = shifted_k - Exponential<V>::kShift;
   const V r = multiply_add(k, V(-L::kLn2Head), x) + multiply_add(k, V(-L::kLn2Tail), correction);
   // Interpolates (e^r - 1 - r) / r^2 at the Chebyshev points of |r| <= ln(2) / 2.
   V curve;

@@ -14,6 +14,7 @@ struct Float {
   static constexpr UintOf<T> kFractionMask = (UintOf<T>{1} << kFractionBits) - 1;
   static constexpr UintOf<T> kExponentMask = ~(kSignMask | kFractionMask);
   static constexpr UintOf<T> kOneBits = UintOf<T>{kBias} << kFractionBits;
+  static constexpr T kLargest = kSingle ? 0x1.fffffep127 : 0x1.fffffffffffffp1023;
   static constexpr T kInfinity = INFINITY;
   static constexpr T kNan = NAN;
   // Adding this rounds a small number to an integer, which the sum holds in its low bits.

@@ -5,10 +5,11 @@
 
 namespace jaxreduce::inline JR_TARGET {
 
-enum class IntegerTerm { kValue, kMagnitude, kSquare };
+enum class IntegerTerm { kValue, kMagnitude, kSquare, kProduct };
 
 template <class T, IntegerTerm kTerm = IntegerTerm::kValue>
 struct IntegerSum : Reducer<T> {
+  static constexpr int kOperands = kTerm == IntegerTerm::kProduct ? 2 : 1;
   using State = Lanes<UintOf<T>>;
 
   JR_INLINE static State identity() { return State(0); }
@@ -20,6 +21,7 @@ struct IntegerSum : Reducer<T> {
       State term = bits_of(x);
       if constexpr (kTerm == IntegerTerm::kMagnitude) term = select(x < 0, State(0) - term, term);
       if constexpr (kTerm == IntegerTerm::kSquare) term = term * term;
+      if constexpr (kOperands == 2) term = term * bits_of(block.raw(i, kSecond));
       sum = sum + term;
     });
   }

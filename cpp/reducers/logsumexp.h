@@ -64,7 +64,7 @@ struct ScaledExponentials {
 template <class T>
 struct LogSumExp : Reducer<T> {
   static constexpr int kOutputs = 4;
-  static constexpr int kMinBlock = 16;
+  static constexpr int kMinBlock = 32;
   using V = Lanes<T>;
   using State = ScaledExponentials<T>;
 
@@ -73,27 +73,34 @@ struct LogSumExp : Reducer<T> {
   template <class Block>
   JR_INLINE static void fold(State& state, const Block& block, const Options&) {
     constexpr T kNothing = -Float<T>::kInfinity;
-    V peak = state.peak;
-    auto saw_nan = is_nan(peak);
+    V peak = state.peak;  // here a NaN stays, and a NaN term is passed over
+    V other = peak;
     block.peek_pairs([&](int i, int j) JR_LAMBDA {
-      const V x = block.get(i, kNothing), y = block.get(j, kNothing);
-      peak = greater_of(greater_of(x, y), peak);
-      saw_nan = saw_nan | is_nan(x) | is_nan(y);
+      peak = greater_of(block.get(i, kNothing), peak);
+      other = greater_of(block.get(j, kNothing), other);
     });
-    peak = select(saw_nan, V(Float<T>::kNan), peak);
+    peak = greater_of(other, peak);
     if (any_of((peak > state.peak) & (state.peak > kNothing))) state.raise_to(peak);
-    state.peak = peak;
 
     // Starting from 1, the sum is never less than a term, which makes its error cheap to find.
     V head(1), tail(0);
+    const V shift = -greater_of(peak, V(-Float<T>::kLargest));
     block.for_each([&](int i) JR_LAMBDA {
-      const DoubleWord<V> drop = fast_two_sum(block.get(i, kNothing), -peak);
-      const V term = select(drop.head > Logarithms<T>::kUnderflow,
-                            exponential(drop.head, drop.tail).value(), T(0));
+      const DoubleWord<V> drop = fast_two_sum(block.get(i, kNothing), shift);
+      const V term = select(drop.head < Logarithms<T>::kUnderflow, V(0),
+                            exponential(drop.head, drop.tail).value());
       const DoubleWord<V> step = fast_two_sum(head, term);
       head = step.head;
       tail = tail + step.tail;
     });
+    if (const auto lost = is_nan(head) | is_nan(peak); any_of(lost)) {
+      block.peek_each([&](int i) JR_LAMBDA {
+        peak = select(is_nan(block.get(i, kNothing)), V(Float<T>::kNan), peak);
+      });
+      head = select(lost, V(1), head);
+      tail = select(lost, V(0), tail);
+    }
+    state.peak = peak;
     accumulate(state.sum, DoubleWord<V>{head - T(1), tail});
     state.sum = fast_two_sum(state.sum.head, state.sum.tail);
   }

@@ -26,6 +26,7 @@ void register_norm(Registrar r) {
   r.template add<ScaledPowerSum<CubedModulus>>("complex_l3_norm",
                                                {.complex = Complex::kAsPair, .root = true});
   r.template add<ExactSum<Product<float>>, ExactSum<Product<double>>>("dot", {.complex = kBoth});
+  r.template add<IntegerSum<int32_t, kProduct>, IntegerSum<int64_t, kProduct>>("dot");
   r.template add<Distance32, Distance64>("squared_distance", {.complex = kBoth});
   r.template add<Distance32, Distance64>("var_about", {.complex = kBoth, .divide = true});
   r.template add<Distance32, Distance64>("std_about",
