@@ -25,6 +25,7 @@ __device__ inline __attribute__((noinline)) void store_result(const ResultBuffer
 template <class State>
 struct Words {
   static constexpr int kCount = sizeof(State) / 4;
+  static constexpr bool kFew = kCount <= 32;  // enough to stay in registers
   uint32_t at[kCount];
 
   __device__ __forceinline__ static Words of(const State& state) {
@@ -47,6 +48,7 @@ __device__ __forceinline__ uint32_t* state_at(const StateBuffer& buffer, int64_t
 template <class State>
 __device__ __forceinline__ State load_state(const StateBuffer& buffer, int64_t index) {
   Words<State> words;
+  JR_UNROLL_IF(Words<State>::kFew)
   for (int i = 0; i < words.kCount; ++i) words.at[i] = state_at(buffer, index)[i];
   return words.state();
 }
@@ -55,6 +57,7 @@ template <class State>
 __device__ __forceinline__ void store_state(const StateBuffer& buffer, int64_t index,
                                             const State& state) {
   const Words<State> words = Words<State>::of(state);
+  JR_UNROLL_IF(Words<State>::kFew)
   for (int i = 0; i < words.kCount; ++i) state_at(buffer, index)[i] = words.at[i];
   for (int i = words.kCount; i < buffer.pitch / 4; ++i) state_at(buffer, index)[i] = 0;
 }

@@ -17,9 +17,12 @@ template <class State>
 __device__ __forceinline__ State from_partner(const State& state, int bit) {
   Words<State> words = Words<State>::of(state);
   if (bit < kWarpBits) {
-    for (uint32_t& word : words.at) word = __shfl_xor_sync(0xffffffffu, word, 1 << bit);
+    JR_UNROLL_IF(Words<State>::kFew)
+    for (int i = 0; i < words.kCount; ++i)
+      words.at[i] = __shfl_xor_sync(0xffffffffu, words.at[i], 1 << bit);
     return words.state();
   }
+  JR_UNROLL_IF(Words<State>::kFew)
   for (int first = 0; first < words.kCount; first += kSharedWords) {
     const int count = lesser_of(words.kCount - first, int{kSharedWords});
     for (int i = 0; i < count; ++i) shared_word(i, threadIdx.x) = words.at[first + i];

@@ -61,6 +61,23 @@ def test_lengths_around_every_edge(kernels, dtype, axis, other):
         assert_array_equal(position, x.argmax(axis), err_msg=str(x.shape))
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int32])
+@pytest.mark.parametrize("axis", [1, 2])
+def test_outputs_of_few_terms(kernels, dtype, axis):
+    """Every length with shuffles of its own, over whole tiles and the partial one at the end."""
+    lengths = [*range(2, 10), 16, 17, 32, 33, 64]
+    arrays = [integers((2, n, 1100), dtype).swapaxes(1, axis).copy() for n in lengths]
+    masks = [data.mask(x.shape[-1]) for x in arrays]
+
+    def reductions(module, x, where):
+        total = module.sum(x, axis, np.float32, where=where)
+        return total, module.min(x, axis), module.argmax(x, axis), module.nansum(x, axis, np.float32)
+
+    results = jax.jit(lambda *v: [reductions(jr, *pair) for pair in zip(*v, strict=True)])(arrays, masks)
+    for x, where, result in zip(arrays, masks, results, strict=True):
+        jax.tree.map(assert_array_equal, result, reductions(np, x, where))
+
+
 LARGE = [
     ((131_071,), 0),
     ((131_073,), 0),

@@ -86,13 +86,11 @@ def test_any_result_dtype_from_any_input(dtypes, name):
     for wanted in dtypes:
         if wanted.kind == "b" and name not in TYPED[:4]:
             continue  # jax.numpy fails inside lax, in several ways
-        pairs = [(x, outcome(PEERS[name], x, axis=1, dtype=wanted)) for x in arrays]
+        outcomes = [outcome(function, x, axis=1, dtype=wanted) for x in arrays]
         # jnp.nanvar checks less than jnp.var does, and jnp.var gives floats for an integer dtype.
         if name in TYPED or (name in SPREADS[:2] and jnp.issubdtype(wanted, jnp.inexact)):
-            assert [outcome(function, x, axis=1, dtype=wanted) for x in arrays] == [
-                e for _, e in pairs
-            ]
-        inputs = [x for x in arrays if isinstance(outcome(function, x, dtype=wanted), list)]
+            assert outcomes == [outcome(PEERS[name], x, axis=1, dtype=wanted) for x in arrays]
+        inputs = [x for x, found in zip(arrays, outcomes, strict=True) if isinstance(found, list)]
         results = jax.jit(lambda v, d=wanted: [function(x, 1, d) for x in v])(inputs)
         for x, result in zip(inputs, results, strict=True):
             expected = getattr(np, name)(widened(x.astype(wanted)), 1)

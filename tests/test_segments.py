@@ -62,10 +62,24 @@ def test_every_row_reaches_its_segment(kernels, kind, rows, width, segments):
     assert_array_equal(jr.segment_max(x.astype(np.int8), ids, segments), greatest)
 
 
+@pytest.mark.parametrize("segments", [30, 50_000])
+def test_ids_that_are_sorted_but_for_one(kernels, segments):
+    """Sorted stretches are reduced before the rest is known, and a segment may span many."""
+    ids = make_ids("sorted", 1 << 17, segments)
+    ids[60_000:80_000] = ids[60_000]
+    x = data.generator().integers(-100, 100, len(ids))
+    for row in (0, 1, 17, 4095, 4096, 4097, 65_535, 65_536, 70_000, len(ids) - 1):
+        for stray in (0, ids[row], segments - 1):
+            moved = np.where(np.arange(len(ids)) == row, stray, ids)
+            expected = np.bincount(moved + 1, x, segments + 2)[1:-1]
+            for dtype in (np.int32, np.float32):
+                assert_array_equal(jr.segment_sum(x.astype(dtype), moved, segments), expected)
+
+
 @every_kind
 @pytest.mark.parametrize("dtype", oracle.FLOATS, ids=str)
 @pytest.mark.parametrize(
-    ("rows", "width", "segments"), [(300, 1, 70), (2000, 1, 3), (150, 3, 30), (200, 20, 4)]
+    ("rows", "width", "segments"), [(300, 1, 70), (2000, 1, 3), (150, 3, 30), (200, 20, 4), (40, 16, 9)]
 )
 def test_promises(kernels, kind, dtype, rows, width, segments):
     ids, near_one = (

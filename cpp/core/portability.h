@@ -8,9 +8,13 @@
 #endif
 
 #ifdef __CUDA_ARCH__
-#define JR_UNROLL _Pragma("unroll")
+#define JR_PRAGMA(text) _Pragma(#text)
+#define JR_UNROLL JR_PRAGMA(unroll)
+// nvcc unrolls any loop of known length, and takes minutes over the long ones of the slow path.
+#define JR_UNROLL_IF(condition) JR_PRAGMA(unroll((condition) ? 32 : 1))
 #else
 #define JR_UNROLL
+#define JR_UNROLL_IF(condition)
 #endif
 
 #define JR_INLINE JR_SHARED inline __attribute__((always_inline))

@@ -86,6 +86,7 @@ class Driver {
                       .stride = plan.kept.last().stride,
                       .runs = int(layout_.rows),
                       .length = int(outputs.size()),
+                      .complete = true,
                       .at_once = true};
     Undecided undecided;
     if (Tile(problem_, kernel_, workspace, 0).reduce(patch, outputs, undecided)) {

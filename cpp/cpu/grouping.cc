@@ -42,58 +42,77 @@ void read_keys(const SegmentProblem& problem, int64_t first, int count, uint32_t
                                        problem.ids.dtype, count, problem.segments, keys);
 }
 
-int64_t first_row_with(const SegmentProblem& problem, int64_t key, int64_t begin) {
-  const auto before = [&](int64_t row) {
-    uint32_t found;
-    read_keys(problem, row, 1, &found);
-    return found < key;
-  };
-  int64_t step = 64;
-  for (; begin + step <= problem.rows && before(begin + step - 1); step *= 2) begin += step;
-  for (; step > 0; step /= 2) {
-    if (begin + step <= problem.rows && before(begin + step - 1)) begin += step;
+uint32_t key_before(const SegmentProblem& problem, int64_t row) {
+  uint32_t key = 0;
+  if (row > 0) {
+    visit_dtype(problem.ids.dtype, [&]<class Id>(Tag<Id>) {
+      if constexpr (!kIsFloat<Id>) {
+        key = segment_key(reinterpret_cast<const Id*>(problem.ids.data)[row - 1], problem.segments);
+      }
+    });
   }
-  return begin;
+  return key;
 }
 
-bool ids_are_sorted(const SegmentProblem& problem, Threads& threads) {
+int64_t first_row_with(const SegmentProblem& problem, int64_t key, Range rows) {
+  const auto passes = [&](int64_t count) {
+    return count <= rows.size() && key_before(problem, rows.begin + count) < key;
+  };
+  int64_t step = 64;
+  for (; passes(step); step *= 2) rows.begin += step;
+  for (; step > 0; step /= 2) rows.begin += passes(step) ? step : 0;
+  return rows.begin;
+}
+
+bool scan_sorted(const SegmentProblem& problem, Threads& threads,
+                 const std::function<void(Range, Range)>& visit) {
+  constexpr int64_t kStretch = 1 << 12;
   const Chunks chunks{problem.rows};
+  for (int64_t chunk = 0; chunk < chunks.count; ++chunk) {
+    const auto [begin, end] = chunks[chunk];
+    if (key_before(problem, begin) > key_before(problem, end)) return false;
+  }
   std::atomic<bool> sorted = true;
   threads.run(chunks.count, [&](int64_t chunk) {
-    constexpr int64_t kStretch = 1 << 14;  // and they overlap by a row
     const auto [begin, end] = chunks[chunk];
+    const int64_t last_key = key_before(problem, end);
     for (int64_t row = begin; row < end && sorted; row += kStretch) {
-      const int count = std::min({kStretch + 1, end + 1 - row, problem.rows - row});
-      const char* const ids = problem.ids.data + row * size_of(problem.ids.dtype);
-      if (!instruction_set().staging->ids_ascend(ids, problem.ids.dtype, count)) sorted = false;
+      const Range rows{row, std::min(row + kStretch, end)};
+      const int64_t from = std::max<int64_t>(row - 1, 0);
+      const char* const ids = problem.ids.data + from * size_of(problem.ids.dtype);
+      if (instruction_set().staging->ids_ascend(ids, problem.ids.dtype, rows.end - from) &&
+          key_before(problem, rows.end) <= last_key) {
+        visit(rows, {key_before(problem, row), key_before(problem, rows.end)});
+      } else {
+        sorted = false;
+      }
     }
   });
+  if (sorted)
+    visit({problem.rows, problem.rows}, {key_before(problem, problem.rows), problem.segments + 1});
   return sorted;
 }
 
-Grouping group_sorted(const SegmentProblem& problem, Threads& threads) {
-  Grouping grouping{allocate<uint32_t>(problem.segments + 1), nullptr, nullptr};
-  uint32_t* const starts = grouping.starts.get();
-  const Chunks chunks{problem.segments + 1, std::min(Chunks{problem.rows + problem.segments}.count,
-                                                     problem.segments + 1)};
-  threads.run(chunks.count, [&](int64_t chunk) {
-    // starts[s] is the number of rows whose key is at most s.
-    const auto [first, last] = chunks[chunk];
-    int64_t begin = first_row_with(problem, first + 1, 0);
-    const int64_t end = first_row_with(problem, last, begin);
-    if (end - begin > 256 * (last - first)) {
-      for (int64_t s = first; s < last; ++s)
-        starts[s] = begin = first_row_with(problem, s + 1, begin);
+Grouping group_if_sorted(const SegmentProblem& problem, Threads& threads) {
+  // starts[s] is the number of rows whose key is at most s.
+  auto starts = allocate<uint32_t>(problem.segments + 1);
+  const bool sorted = scan_sorted(problem, threads, [&, to = starts.get()](Range rows, Range keys) {
+    if (rows.size() > 128 * keys.size()) {
+      for (int64_t s = keys.begin; s < keys.end; ++s) {
+        to[s] = rows.begin = first_row_with(problem, s + 1, rows);
+      }
       return;
     }
-    std::fill(starts + first, starts + last, begin);
-    for_each_keys(problem, {begin, end}, [&](int64_t row, const uint32_t* keys, int count) {
-      for (int i = 0; i < count; ++i) starts[keys[i]] = row + i + 1;
+    rows.end = first_row_with(problem, keys.end, rows);  // the last key may go on in the next rows
+    std::fill(to + keys.begin, to + keys.end, rows.begin);
+    for_each_keys(problem, rows, [to](int64_t row, const uint32_t* found, int count) {
+#pragma GCC unroll 4
+      for (int i = 0; i < count; ++i) to[found[i]] = row + i + 1;
     });
-    std::partial_sum(starts + first, starts + last, starts + first,
+    std::partial_sum(to + keys.begin, to + keys.end, to + keys.begin,
                      [](uint32_t a, uint32_t b) { return std::max(a, b); });
   });
-  return grouping;
+  return {sorted ? std::move(starts) : nullptr, nullptr, nullptr};
 }
 
 Grouping group_unsorted(const SegmentProblem& problem, Threads& threads) {

@@ -35,11 +35,20 @@ void for_each_keys(const SegmentProblem& problem, Range rows, Visit visit) {
   }
 }
 
-// The first row from `begin` on whose key is at least `key`. The ids must be sorted.
-int64_t first_row_with(const SegmentProblem& problem, int64_t key, int64_t begin);
+// The key of row - 1, or 0 before the first row.
+uint32_t key_before(const SegmentProblem& problem, int64_t row);
 
-bool ids_are_sorted(const SegmentProblem& problem, Threads& threads);
-Grouping group_sorted(const SegmentProblem& problem, Threads& threads);
+// The first of `rows`, which are sorted, whose key is at least `key`, or else their end.
+int64_t first_row_with(const SegmentProblem& problem, int64_t key, Range rows);
+
+// Returns whether the ids ascend. Meanwhile it calls visit(rows, keys) for stretches of rows that
+// do, and are still in cache. `keys` are those that end within the rows, or just before them:
+// between them, the calls get each key up to the last segment's once.
+bool scan_sorted(const SegmentProblem& problem, Threads& threads,
+                 const std::function<void(Range, Range)>& visit);
+
+// Its starts are null if the ids are not sorted.
+Grouping group_if_sorted(const SegmentProblem& problem, Threads& threads);
 Grouping group_unsorted(const SegmentProblem& problem, Threads& threads);
 
 }  // namespace jaxreduce::cpu

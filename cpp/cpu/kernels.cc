@@ -228,16 +228,18 @@ struct Compiled {
     const Stream rows = panel.streams[kFirst];
     const RowTransposer transpose(panel.steps);
     static_assert(cpu::kMaxStepsAtOnce <= kMaxBlock);
-    F32 columns[kMaxBlock];
-    Stream& terms = panel.streams[kFirst];
-    if (panel.in_rows) terms = {reinterpret_cast<const char*>(columns), sizeof(F32)};
+    F32 columns[2][kMaxBlock];
     uint32_t undecided = 0;
+    if (panel.in_rows) transpose(rows.data, columns[0]);
     for (int group = 0; group < panel.groups; ++group) {
       if (panel.in_rows) {
-        const char* const from = rows.data + group * rows.group_bytes;
-        transpose(from, columns);
-        // The fold walks over as many bytes as the rows have, so it can prefetch later ones.
-        terms.prefetch_bytes = intptr_t(from) + rows.prefetch_bytes - intptr_t(columns);
+        // A group ahead, so that the fold does not wait. The fold walks over as many bytes as the
+        // rows have, so it can prefetch later ones.
+        const char* const next = rows.data + (group + 1) * rows.group_bytes;
+        if (group + 1 < panel.groups) transpose(next, columns[~group & 1]);
+        const char* const terms = reinterpret_cast<const char*>(columns[group & 1]);
+        panel.streams[kFirst] = {terms, sizeof(F32), 0,
+                                 intptr_t(next) + rows.prefetch_bytes - intptr_t(terms)};
       }
       State state = R::identity();
       if (panel.steps > 0) R::fold(state, Block<Input, Input, 1, kGuarded>(panel, group), options);

@@ -13,9 +13,10 @@ constexpr int kRowTileElements = 1 << 16;
 // Short rows are transposed, folded and finished in the first-level cache.
 constexpr int kShortRowTile = 512;
 // The most rows of wide columns that are read side by side.
-constexpr int kMaxStreams = 16;
-// A line of outputs with fewer terms than this does not pay for the calls around it.
-constexpr int kSmallPiece = 256;
+constexpr int kMaxStreams = 32;
+// Gathering this many terms costs as much as the calls around a tile, a fold, and a tile that is
+// reduced at once.
+constexpr int kTileCost = 256, kFoldCost = 128, kAtOnceCost = 64;
 // Waking a thread takes as long as reading this much.
 constexpr int64_t kTaskBytes = 256 << 10;
 // Enough tasks to balance a large machine.
@@ -75,14 +76,17 @@ Layout choose_layout(const Problem& problem, const Kernel& kernel, int lanes) {
         wrap * (layout.inner > 1 ? layout.inner * round_up(columns, lanes) : width);
     if (needed <= capacity && stream_size >= (width < lanes ? 2 : 8) * wrap) layout.wrap = wrap;
   }
-  if (layout.wrap == 1 && layout.inner == 1 &&
-      (columns < lanes / 2 || columns * layout.rows < kSmallPiece)) {
+  const bool few_terms = can_reduce_at_once(problem, kernel) && !problem.row_order &&
+                         plan.reduced.rank == 1 && row > 0 &&
+                         row <= (transposed ? kMaxStepsAtOnce : kMaxStreams);
+  if (few_terms && columns >= lanes / 2) layout.wrap = 1;
+  const bool small = few_terms ? columns * row < kAtOnceCost
+                               : columns * layout.rows < kTileCost || columns * row < kFoldCost;
+  if (layout.wrap == 1 && layout.inner == 1 && (columns < lanes / 2 || small)) {
     layout.line = std::max<int64_t>(plan.kept.count, 1);
   }
 
-  layout.at_once = can_reduce_at_once(problem, kernel) && !problem.row_order &&
-                   plan.reduced.rank == 1 && layout.wrap == 1 && layout.line == columns &&
-                   row > 0 && row <= (transposed ? kMaxStepsAtOnce : kMaxStreams);
+  layout.at_once = few_terms && layout.wrap == 1 && layout.line == columns;
   if (layout.at_once) {
     layout.tile = std::min(floor_to(tile_elements / row, lanes), kMaxTileLanes);
   } else if (transposed) {
@@ -96,6 +100,7 @@ Layout choose_layout(const Problem& problem, const Kernel& kernel, int lanes) {
     const int64_t tile_lanes =
         std::min<int64_t>(layout.tile, layout.line) * layout.inner * layout.wrap;
     layout.steps = std::max<int64_t>(tile_elements / round_up(tile_lanes, lanes), fewest);
+    if (stream_size <= kMaxStreams) layout.steps = std::max<int64_t>(layout.steps, stream_size);
   }
   return layout;
 }

@@ -26,9 +26,9 @@ bool is_stored_as(DType stored, DType wanted) {
 ptrdiff_t next_patch(const Patch& patch, int role, int element_bytes) {
   if (patch.along) return kPrefetchBytes;
   const int64_t run_stride = patch.run_stride[role];
-  if (!patch.at_once) return patch.runs * run_stride * element_bytes;
-  const int64_t elements = patch.length < run_stride ? patch.length : patch.runs * run_stride;
-  return std::max(elements * element_bytes, kPrefetchBytes / 2);
+  if (!patch.complete) return patch.runs * run_stride * element_bytes;
+  if (patch.length < run_stride) return patch.length * element_bytes;
+  return std::max(patch.runs * run_stride * element_bytes, 2 * kPrefetchBytes);
 }
 
 template <class T>
@@ -163,7 +163,15 @@ Stream Reader::transpose(const Source& source, const Patch& patch) {
   Runs rows{data, stride * from_bytes, patch.length, patch.runs, dense ? ahead : 0};
 
   const int64_t end = origin + (patch.length - 1) * stride + patch.runs + 4;
-  if (!is_stored_as(operand.dtype, source.type) || source.truth || end > operand.size) {
+  const bool converts = !is_stored_as(operand.dtype, source.type) || source.truth;
+  if (converts && from_bytes == 4 && end <= operand.size) {  // before it is widened
+    const ptrdiff_t pitch = staging_.padded(patch.length) * from_bytes;
+    staging_.transpose(rows, from_bytes, spare_, pitch);
+    const ptrdiff_t to_next = intptr_t(data) + ahead - intptr_t(spare_);
+    return convert(source, {spare_, pitch, patch.runs, int(staging_.padded(patch.length)),
+                            dense ? to_next : 0});
+  }
+  if (converts || end > operand.size) {
     const int64_t pitch = dense ? patch.runs : staging_.padded(patch.runs);
     if (patch.length * pitch * bytes > 2 * kTileBytes - 128) {
       return gather(source, patch, patch.runs, patch.length);

@@ -16,9 +16,10 @@ struct Patch {
   Offsets stride;
   int runs;
   int length;
-  bool along = false;    // a run is one group's steps, not one step's groups
-  bool ragged = false;   // the lanes past `length` belong to live outputs, and must be masked
-  bool at_once = false;  // the runs are all the terms, and go to Kernel::reduce
+  bool along = false;     // a run is one group's steps, not one step's groups
+  bool ragged = false;    // the lanes past `length` belong to live outputs, and must be masked
+  bool complete = false;  // no runs follow these, so the next patch lies beside this one
+  bool at_once = false;   // it is complete, and goes to Kernel::reduce
   const int64_t* tables[kRoles] = {};
   // If given, run r is at run_order[r] * run_stride. The entries past the runs are prefetched.
   std::span<const uint32_t> run_order = {};

@@ -33,16 +33,15 @@ class TableSum {
         threads_(threads),
         width_(problem.width()) {}
 
-  bool run(bool sorted) {
+  bool run(IdOrder order) {
     const auto fits = [&](int64_t segments) {
       return segments * width_ * int64_t{sizeof(State)} <= kMaxTableBytes;
     };
-    if (sorted && problem_.rows < kLongOnAverage * problem_.segments) {
-      by_stretches();
-    } else if (!sorted && fits(problem_.segments)) {
+    if (order == IdOrder::kUnknown) {
+      if (problem_.rows >= kLongOnAverage * problem_.segments || !by_stretches()) return false;
+    } else if (fits(problem_.segments)) {
       by_threads();
-    } else if (!sorted && width_ == 1 &&
-               fits(int64_t{1} << Buckets::shift_for(problem_.segments))) {
+    } else if (width_ == 1 && fits(int64_t{1} << Buckets::shift_for(problem_.segments))) {
       visit_size(size_of(data_.dtype), [&]<class Bits>(Tag<Bits>) { by_buckets<Bits>(); });
     } else {
       return false;
@@ -55,19 +54,20 @@ class TableSum {
   using State = typename ExactSum<Value<T>>::State;
   static_assert(sizeof(ExactSum<Value<float>>::State) == 3 * sizeof(double));
 
-  // Sorted ids: neighbouring segments have neighbouring rows.
-  void by_stretches() {
-    const int64_t stretch = kMaxTileLanes / 2 / width_;
-    const Chunks chunks{problem_.segments};
-    threads_.run(chunks.count, [&](int64_t chunk) {
+  // Sorted ids: neighbouring segments have neighbouring rows. Returns whether they were sorted.
+  bool by_stretches() {
+    const int64_t most = kMaxTileLanes / 2 / width_;
+    return scan_sorted(problem_, threads_, [&](Range rows, Range keys) {
+      if (keys.size() == 0) return;
+      if (keys.begin == 0) rows.begin = first_row_with(problem_, ++keys.begin, rows);
+      while (key_before(problem_, rows.begin) == keys.begin) --rows.begin;
       State table[kMaxTileLanes / 2];
-      Range rows{0, first_row_with(problem_, chunks[chunk].begin + 1, 0)};
-      for (int64_t first = chunks[chunk].begin; first < chunks[chunk].end; first += stretch) {
-        const Range segments{first, std::min(first + stretch, chunks[chunk].end)};
-        rows = {rows.end, first_row_with(problem_, segments.end + 1, rows.end)};
-        std::memset(table, 0, segments.size() * width_ * sizeof(State));
-        add_rows(rows, first + 1, table);
-        finish(segments, table, 1, 0);
+      for (int64_t key = keys.begin; key < keys.end; key += most) {
+        const int64_t count = std::min(most, keys.end - key);
+        const int64_t end = first_row_with(problem_, key + count, rows);
+        std::memset(table, 0, count * width_ * sizeof(State));
+        add_rows({std::exchange(rows.begin, end), end}, key, table);
+        finish({key - 1, key - 1 + count}, table, 1, 0);
       }
     });
   }
@@ -165,7 +165,7 @@ class TableSum {
 
 }  // namespace
 
-bool sum_in_tables(const SegmentProblem& problem, bool sorted, const Kernel& kernel,
+bool sum_in_tables(const SegmentProblem& problem, IdOrder order, const Kernel& kernel,
                    const Staging& staging, Threads& threads) {
   const Registry& registry = instruction_set().registry;
   const DType stored = problem.columns.operands[kFirst].dtype;
@@ -173,10 +173,10 @@ bool sum_in_tables(const SegmentProblem& problem, bool sorted, const Kernel& ker
   // Terms go straight to doubles, so they must not be ones that a float would round.
   if (&kernel == registry.find("sum_f32")->reducer &&
       (size_of(stored) < 4 || stored == DType::kF32)) {
-    return TableSum<float>(problem, kernel, staging, threads).run(sorted);
+    return TableSum<float>(problem, kernel, staging, threads).run(order);
   }
   return &kernel == registry.find("sum_f64")->reducer &&
-         TableSum<double>(problem, kernel, staging, threads).run(sorted);
+         TableSum<double>(problem, kernel, staging, threads).run(order);
 }
 
 }  // namespace jaxreduce::cpu

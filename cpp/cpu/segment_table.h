@@ -8,8 +8,10 @@
 
 namespace jaxreduce::cpu {
 
+enum class IdOrder { kUnknown, kUnsorted };
+
 // Returns false if it does not apply, or left an output undecided.
-bool sum_in_tables(const SegmentProblem& problem, bool sorted, const Kernel& kernel,
+bool sum_in_tables(const SegmentProblem& problem, IdOrder order, const Kernel& kernel,
                    const Staging& staging, Threads& threads);
 
 }  // namespace jaxreduce::cpu

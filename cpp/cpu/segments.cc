@@ -150,7 +150,7 @@ class Segments {
     for (int64_t column = 0; column < width_; column += most) {
       Patch patch =
           patch_at(starts_[segment], rows, column, std::min<int64_t>(most, width_ - column));
-      patch.at_once = true;
+      patch.complete = patch.at_once = true;
       const int64_t first = segment * width_ + column;
       Undecided undecided;
       if (tile.reduce(patch, {first, first + patch.length}, undecided)) return false;
@@ -191,10 +191,12 @@ void run_segments(const SegmentProblem& problem, const Kernel& kernel, const Sta
   if (problem.outputs() == 0) return;
   const FloatEnvironment environment(FloatEnvironment::kNearest);
   prefer_huge_results(problem.columns, problem.outputs());
-  const bool sorted = ids_are_sorted(problem, threads);
-  if (sum_in_tables(problem, sorted, kernel, staging, threads)) return;
-  const Grouping grouping =
-      sorted ? group_sorted(problem, threads) : group_unsorted(problem, threads);
+  if (sum_in_tables(problem, IdOrder::kUnknown, kernel, staging, threads)) return;
+  Grouping grouping = group_if_sorted(problem, threads);
+  if (!grouping.starts) {
+    if (sum_in_tables(problem, IdOrder::kUnsorted, kernel, staging, threads)) return;
+    grouping = group_unsorted(problem, threads);
+  }
   Segments(problem, grouping, kernel, staging).run(threads);
 }
 

@@ -147,7 +147,8 @@ class Traversal {
                     steps,
                     std::min(most, lanes - lane),
                     false,
-                    ragged};
+                    ragged,
+                    steps * wrap == stream_.size};
         if (problem_.row_order) {
           patch.origin = origin_;
           patch.run_order = {problem_.row_order + row + step, size_t(length - step)};

@@ -84,6 +84,7 @@ struct FixedPoint {
   }
 
   JR_INLINE void merge(const FixedPoint& other) {
+    JR_UNROLL_IF(false)
     for (int j = 0; j < kLimbs; ++j) limb[j] = limb[j] + other.limb[j];
     load = load + other.load;
     reserve(0);
@@ -93,6 +94,7 @@ struct FixedPoint {
   JR_INLINE I64 take_sign() {
     carry();
     const I64 sign = limb[kLimbs - 1] >> 63;
+    JR_UNROLL_IF(false)
     for (int j = 0; j < kLimbs; ++j) limb[j] = (limb[j] ^ sign) - sign;
     carry();
     return sign;
@@ -117,6 +119,7 @@ struct FixedPoint {
 
  private:
   JR_INLINE void carry() {
+    JR_UNROLL_IF(false)
     for (int j = 0; j + 1 < kLimbs; ++j) {
       limb[j + 1] = limb[j + 1] + (limb[j] >> kLimbBits);
       limb[j] = limb[j] & kLimbMask;

@@ -75,9 +75,10 @@ struct LogSumExp : Reducer<T> {
     constexpr T kNothing = -Float<T>::kInfinity;
     V peak = state.peak;  // here a NaN stays, and a NaN term is passed over
     V other = peak;
+    V terms[kMaxBlock];  // columns far apart would evict each other before a second read
     block.peek_pairs([&](int i, int j) JR_LAMBDA {
-      peak = greater_of(block.get(i, kNothing), peak);
-      other = greater_of(block.get(j, kNothing), other);
+      peak = greater_of(terms[i] = block.get(i, kNothing), peak);
+      other = greater_of(terms[j] = block.get(j, kNothing), other);
     });
     peak = greater_of(other, peak);
     if (any_of((peak > state.peak) & (state.peak > kNothing))) state.raise_to(peak);
@@ -86,7 +87,7 @@ struct LogSumExp : Reducer<T> {
     V head(1), tail(0);
     const V shift = -greater_of(peak, V(-Float<T>::kLargest));
     block.for_each([&](int i) JR_LAMBDA {
-      const DoubleWord<V> drop = fast_two_sum(block.get(i, kNothing), shift);
+      const DoubleWord<V> drop = fast_two_sum(terms[i], shift);
       const V term = select(drop.head < Logarithms<T>::kUnderflow, V(0),
                             exponential(drop.head, drop.tail).value());
       const DoubleWord<V> step = fast_two_sum(head, term);
@@ -94,9 +95,8 @@ struct LogSumExp : Reducer<T> {
       tail = tail + step.tail;
     });
     if (const auto lost = is_nan(head) | is_nan(peak); any_of(lost)) {
-      block.peek_each([&](int i) JR_LAMBDA {
-        peak = select(is_nan(block.get(i, kNothing)), V(Float<T>::kNan), peak);
-      });
+      block.peek_each([&](int i)
+                          JR_LAMBDA { peak = select(is_nan(terms[i]), V(Float<T>::kNan), peak); });
       head = select(lost, V(1), head);
       tail = select(lost, V(0), tail);
     }

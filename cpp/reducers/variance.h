@@ -91,22 +91,24 @@ struct WideMoments {
   template <class Block>
   JR_INLINE void fold(const Block& block, int role) {
     F64 largest = unit;
+    F64 terms[kMaxBlock];  // columns far apart would evict each other before a second read
     block.peek_pairs([&](int i, int j) JR_LAMBDA {
-      largest = greater_of(
-          greater_of(magnitude(block.get(i, 0, role)), magnitude(block.get(j, 0, role))), largest);
+      terms[i] = block.get(i, 0, role);
+      terms[j] = block.get(j, 0, role);
+      largest = greater_of(greater_of(magnitude(terms[i]), magnitude(terms[j])), largest);
     });
     rescale(unit_for(largest));
     const F64 inverse = reciprocal_bound(unit);
     // Terms are below 4, so a sum that starts from this is always the larger operand.
     constexpr double kBallast = 16 * kMaxBlock;
     Wide added{F64(kBallast), F64(0)};
-    const F64 terms = block.for_each([&](int i) JR_LAMBDA {
-      const Wide step = fast_two_sum(added.head, block.get(i, 0, role) * inverse);
+    const F64 valid = block.for_each([&](int i) JR_LAMBDA {
+      const Wide step = fast_two_sum(added.head, terms[i] * inverse);
       added = {step.head, added.tail + step.tail};
     });
-    include(terms, {added.head - kBallast, added.tail});
+    include(valid, {added.head - kBallast, added.tail});
     block.for_each([&](int i) JR_LAMBDA {
-      const F64 deviation = multiply_add(block.raw(i, role), inverse, -center);
+      const F64 deviation = multiply_add(terms[i], inverse, -center);
       const F64 square = select(block.valid(i), deviation * deviation, 0.0);
       const F64 head = squares.head + square;
       const F64 lost = lesser_of(squares.head, square) - (head - greater_of(squares.head, square));
