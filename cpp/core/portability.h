@@ -17,9 +17,14 @@
 #define JR_UNROLL_IF(condition)
 #endif
 
-#define JR_INLINE JR_SHARED inline __attribute__((always_inline))
-#define JR_OUTLINE JR_SHARED inline __attribute__((noinline))
+// Instrumenting the kernels after they are inlined takes far too long.
+#ifdef JR_SANITIZED
+#define JR_LAMBDA
+#else
 #define JR_LAMBDA __attribute__((always_inline))
+#endif
+#define JR_INLINE JR_SHARED inline JR_LAMBDA
+#define JR_OUTLINE JR_SHARED inline __attribute__((noinline))
 
 // Code that is compiled once per instruction set lives in this namespace. Otherwise the linker
 // could hand the AVX-512 copy of an inline function to a machine without AVX-512.
