@@ -169,7 +169,8 @@ def _softmax(x: Array, mask: Array | None, axes: Axes) -> Array:
 def _softmax_jvp(axes: Axes, primals: Any, tangents: Any) -> tuple[Array, Array]:
     y = _softmax(*primals, axes)
     dx = keep(primals[1], widen(tangents[0], y.dtype))
-    return y, keep(primals[1], y * dx - scale_rows(y, dot(y, dx, axes, y.dtype)))
+    # Transposed, a subtraction would store the negated cotangent for the kernel to read.
+    return y, keep(primals[1], y * dx + scale_rows(y, -dot(y, dx, axes, y.dtype)))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -183,7 +184,7 @@ def _log_softmax_jvp(axes: Axes, primals: Any, tangents: Any) -> tuple[Array, Ar
     # XLA merges the two reads, which are the same call.
     y, p = _log_softmax(*primals, axes), _softmax(*primals, axes)
     dx = keep(primals[1], widen(tangents[0], y.dtype))
-    return y, keep(primals[1], dx - broadcast_like(dot(p, dx, axes, y.dtype), y))
+    return y, keep(primals[1], dx + broadcast_like(-dot(p, dx, axes, y.dtype), y))
 
 
 def _normalize(name: str, x: ArrayLike, axis: Axis, where: ArrayLike | None) -> Array:

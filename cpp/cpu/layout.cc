@@ -96,7 +96,7 @@ Layout choose_layout(const Problem& problem, const Kernel& kernel, int lanes) {
   } else {
     layout.tile = layout.wrap > 1 ? columns : floor_to(capacity / layout.inner, lanes);
     const int fewest = std::max(kernel.min_block, element_bytes < 4 ? 16 : 0);
-    // Narrow tiles take more rows at a time. Wide ones would be too many streams to prefetch.
+    // Narrow tiles take more rows at a time. More rows of wide ones would overflow the TLB.
     const int64_t tile_lanes =
         std::min<int64_t>(layout.tile, layout.line) * layout.inner * layout.wrap;
     layout.steps = std::max<int64_t>(tile_elements / round_up(tile_lanes, lanes), fewest);

@@ -64,7 +64,7 @@ struct ScaledExponentials {
 template <class T>
 struct LogSumExp : Reducer<T> {
   static constexpr int kOutputs = 4;
-  static constexpr int kMinBlock = 32;
+  static constexpr int kMinBlock = 16;
   using V = Lanes<T>;
   using State = ScaledExponentials<T>;
 

@@ -155,7 +155,7 @@ template <int kParts>
 struct WideVariance : Reducer<double> {
   static constexpr int kOperands = kParts;
   static constexpr int kOutputs = 2 + 2 * kParts;
-  static constexpr int kMinBlock = 32;
+  static constexpr int kMinBlock = 16;
 
   struct State {
     WideMoments part[kParts];
