@@ -71,9 +71,16 @@ def test_outputs_of_few_terms(kernels, dtype, axis):
 
     def reductions(module, x, where):
         total = module.sum(x, axis, np.float32, where=where)
-        return total, module.min(x, axis), module.argmax(x, axis), module.nansum(x, axis, np.float32)
+        return (
+            total,
+            module.min(x, axis),
+            module.argmax(x, axis),
+            module.nansum(x, axis, np.float32),
+        )
 
-    results = jax.jit(lambda *v: [reductions(jr, *pair) for pair in zip(*v, strict=True)])(arrays, masks)
+    results = jax.jit(lambda *v: [reductions(jr, *pair) for pair in zip(*v, strict=True)])(
+        arrays, masks
+    )
     for x, where, result in zip(arrays, masks, results, strict=True):
         jax.tree.map(assert_array_equal, result, reductions(np, x, where))
 

@@ -79,7 +79,8 @@ def test_ids_that_are_sorted_but_for_one(kernels, segments):
 @every_kind
 @pytest.mark.parametrize("dtype", oracle.FLOATS, ids=str)
 @pytest.mark.parametrize(
-    ("rows", "width", "segments"), [(300, 1, 70), (2000, 1, 3), (150, 3, 30), (200, 20, 4), (40, 16, 9)]
+    ("rows", "width", "segments"),
+    [(300, 1, 70), (2000, 1, 3), (150, 3, 30), (200, 20, 4), (40, 16, 9)],
 )
 def test_promises(kernels, kind, dtype, rows, width, segments):
     ids, near_one = (

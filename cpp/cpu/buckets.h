@@ -42,10 +42,12 @@ class Buckets {
         chunks_{problem.rows},
         places_(chunks_.count) {
     threads.run(chunks_.count, [&](int64_t chunk) {
-      Places counts[2] = {};  // two, so that equal neighbours do not wait for each other
+      Places counts[kWays] = {};  // several, so that equal neighbours do not wait for each other
       for_each_row(chunk,
-                   [&](int64_t row, uint32_t, uint32_t bucket) { ++counts[row & 1][bucket]; });
-      std::ranges::transform(counts[0], counts[1], places_[chunk].begin(), std::plus<>());
+                   [&](int64_t, uint32_t, uint32_t bucket, int way) { ++counts[way][bucket]; });
+      Places& total = places_[chunk];
+      for (const Places& part : counts)
+        std::ranges::transform(total, part, total.begin(), std::plus<>());
     });
     for (uint32_t bucket = 0, place = 0; bucket <= count_; ++bucket) {
       for (Places& chunk : places_) place += std::exchange(chunk[bucket], place);
@@ -63,7 +65,7 @@ class Buckets {
   void deal(T* to, Make make, Threads& threads) const {
     threads.run(chunks_.count, [&](int64_t chunk) {
       Places next = places_[chunk];
-      for_each_row(chunk, [&next, to, make](int64_t row, uint32_t id, uint32_t bucket) {
+      for_each_row(chunk, [&next, to, make](int64_t row, uint32_t id, uint32_t bucket, int) {
         T* const place = to + next[bucket]++;
         __builtin_prefetch(reinterpret_cast<char*>(place) + 128, 1);
         *place = make(row, id);
@@ -82,6 +84,7 @@ class Buckets {
   }
 
  private:
+  static constexpr int kWays = 4;
   using Places = std::array<uint32_t, (1 << kBits) + 1>;
 
   // A last bucket takes the dropped rows, which spares a branch.
@@ -89,10 +92,16 @@ class Buckets {
   void for_each_row(int64_t chunk, Visit visit) const {
     const uint32_t segments = problem_.segments, dropped = count_, shift = shift_;
     for_each_keys(problem_, chunks_[chunk], [=](int64_t row, const uint32_t* keys, int count) {
-      for (int i = 0; i < count; ++i) {
+      const auto one = [&](int i, int way) {
         const uint32_t id = keys[i] - 1;
-        visit(row + i, id, id < segments ? id >> shift : dropped);
+        visit(row + i, id, id < segments ? id >> shift : dropped, way);
+      };
+      int i = 0;
+      for (; i + kWays <= count; i += kWays) {
+#pragma GCC unroll 4
+        for (int way = 0; way < kWays; ++way) one(i + way, way);
       }
+      for (; i < count; ++i) one(i, 0);
     });
   }
 

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <numeric>
+#include <span>
 
 #include "cpu/buckets.h"
 #include "cpu/dispatch.h"
@@ -23,15 +24,22 @@ void sort_rows(const SegmentProblem& problem, PayloadOf payload_of, Payload* sor
   const auto entries = buckets.entries(payload_of, threads);
   threads.run(buckets.count(), [&](int64_t bucket) {
     const Range segments = buckets.segments(bucket), places = buckets.places(bucket);
-    uint32_t *const first = starts + segments.begin, *const last = starts + segments.end;
-    const Entry<Payload>*const begin = entries.get() + places.begin, *const end =
-                                                                         begin + places.size();
-    std::fill(first, last, 0);
-    for (const auto* entry = begin; entry != end; ++entry) ++starts[entry->id];
-    std::inclusive_scan(first, last, first, std::plus<>(), uint32_t(places.begin));
-    // Backwards, so that each segment's end moves down to its start.
-    for (const auto* entry = end; entry != begin; --entry)
-      sorted[--starts[entry[-1].id]] = entry[-1].payload;
+    const std::span rows(entries.get() + places.begin, places.size());
+    // Not `starts` itself, whose lines other threads share.
+    std::vector<uint32_t> counters(segments.size());
+    const auto next = [data = counters.data(), first = uint32_t(segments.begin)](uint32_t id) {
+      return data + (id - first);
+    };
+#pragma GCC unroll 4
+    for (const Entry<Payload>& row : rows) ++*next(row.id);
+    std::exclusive_scan(counters.begin(), counters.end(), counters.begin(), uint32_t(places.begin));
+    std::ranges::copy(counters, starts + segments.begin);
+#pragma GCC unroll 4
+    for (const Entry<Payload> row : rows) {
+      Payload* const place = sorted + (*next(row.id))++;
+      __builtin_prefetch(reinterpret_cast<char*>(place) + 64, 1);
+      *place = row.payload;
+    }
   });
 }
 

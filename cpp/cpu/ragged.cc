@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <numeric>
 
 namespace jaxreduce::cpu {
 namespace {
@@ -56,12 +57,13 @@ void fold_ragged(const Problem& columns, const Grouping& grouping, Range segment
   }
   // Where each lane's run starts, in `terms` and in kOnesThenZeros.
   int32_t term_starts[kRaggedOutputs], mask_starts[kRaggedOutputs];
-  int outputs = 0;
-  for (int64_t s = segments.begin, next = 0; s < segments.end; ++s) {
-    const int length = grouping.starts[s + 1] - grouping.starts[s];
-    for (int column = 0; column < width; ++column, ++outputs, next += length) {
-      term_starts[outputs] = next;
-      mask_starts[outputs] = kShortSegment - length;
+  const uint32_t* const starts = grouping.starts.get() + segments.begin;
+  const int outputs = segments.size() * width;
+  for (int column = 0; column < width; ++column) {
+    for (int s = 0, output = column; output < outputs; ++s, output += width) {
+      const int length = starts[s + 1] - starts[s];
+      term_starts[output] = (starts[s] - starts[0]) * width + column * length;
+      mask_starts[output] = kShortSegment - length;
     }
   }
 
@@ -72,7 +74,8 @@ void fold_ragged(const Problem& columns, const Grouping& grouping, Range segment
   for (int first = 0; first < outputs; first += kTogether) {
     const int count = std::min(kTogether, outputs - first);
     panel.steps =
-        kShortSegment - *std::min_element(mask_starts + first, mask_starts + first + count);
+        kShortSegment - std::reduce(mask_starts + first, mask_starts + first + count, kShortSegment,
+                                    [](int32_t a, int32_t b) { return std::min(a, b); });
     panel.groups = staging.groups(count);
     const auto transpose = [&](int role, const void* data, const int32_t* starts, int size) {
       staging.transpose(
