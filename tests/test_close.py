@@ -9,7 +9,14 @@ import mpmath
 import numpy as np
 import oracle
 import pytest
-from oracle import FLOATS, assert_keeps_promise, assert_within, slices, to_fraction
+from oracle import (
+    FLOATS,
+    assert_keeps_promise,
+    assert_same_bits,
+    assert_within,
+    slices,
+    to_fraction,
+)
 
 import jaxreduce as jr
 
@@ -37,6 +44,30 @@ def test_every_layout(kernels, dtype, shape, axis):
     )
     x[~data.mask(shape)] = np.nan
     check(["nanprod", "nanvar", "nanstd"], x, axis)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_runs_of_the_least_and_the_greatest_factors(kernels, dtype):
+    info = jnp.finfo(dtype)
+    low, high = info.minexp - info.nmant, info.maxexp - 1
+    factors = np.ldexp(1.0, [low] * high + [high] * -low).astype(dtype)
+    assert_same_bits(jr.prod(np.tile(factors[:, None], 32), 0), np.ones(32))
+
+
+def unsplit(function, rows):
+    """With enough outputs, one task takes a whole row. A mask repeats the rows, in no memory."""
+    return function(rows[:, None], 2, where=np.ones((65 // len(rows) + 1, 1), bool))[:, -1]
+
+
+def test_logsumexp_keeps_what_subtracting_the_peak_rounds_away(kernels):
+    drops = np.linspace(-8.5, -8.6, 12)
+    rows = np.repeat(np.float32([[0.99 * 2.0**-21] + [d] * 31_000 for d in drops]), 16, 1)
+    assert_keeps_promise("logsumexp", unsplit(jr.logsumexp, rows), rows)
+
+
+def test_variance_leaves_a_wild_first_element_behind(kernels):
+    rows = np.float32([[1e9 / k] + [0.1] * 300_000 for k in (3, 7, 11)])
+    assert_keeps_promise("var", unsplit(jr.var, np.repeat(rows, 16, 1)), rows)
 
 
 @every_float

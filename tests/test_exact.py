@@ -45,6 +45,21 @@ def test_slow_path_on_split_outputs(kernels, dtype, shape, axis):
     check(["sum", "mean"], data.cancelling(shape, axis, dtype), axis)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_limbs_of_the_slow_path_carry(kernels, dtype):
+    """Many terms of one sign, with their leading bit at each place in a limb."""
+    terms = np.ldexp(np.nextafter(dtype(2), dtype(0)), np.arange(-48, 0)).astype(dtype)
+    x = np.repeat(terms[:, None], 70_002, 1)
+    x[:, :2] = 2.0**127, -(2.0**127)
+    x[:, -1] = 2.0**-140
+    check(["sum"], x, 1)
+
+
+def test_subnormals_count_on_every_thread(kernels):
+    least = np.finfo(np.float32).smallest_subnormal
+    assert_same_bits(jr.sum(np.full((16_000, 1000), least), 1), np.full(16_000, least * 1000))
+
+
 def padded(rows, dtype, length):
     """Each row's terms spread over a row of zeros."""
     x = np.zeros((len(rows), length), dtype)

@@ -124,6 +124,11 @@ def test_operands_broadcast_along_any_axes(kernels, shape, axis):
         assert_array_equal(distance, ((x - y) ** 2).sum(axis, where=where), err_msg=str(y.shape))
 
 
+def test_a_mask_that_changes_within_a_gathered_tile(kernels):
+    x, where = integers((3, 700, 2, 3)), np.array([True, False, True]).reshape(3, 1, 1, 1)
+    assert_array_equal(jr.sum(x, 2, where=where), x.sum(2, where=where))
+
+
 def test_random_shapes(kernels):
     rng = data.generator(5)
     for _ in range(120):
