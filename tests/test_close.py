@@ -54,20 +54,22 @@ def test_runs_of_the_least_and_the_greatest_factors(kernels, dtype):
     assert_same_bits(jr.prod(np.tile(factors[:, None], 32), 0), np.ones(32))
 
 
-def unsplit(function, rows):
-    """With enough outputs, one task takes a whole row. A mask repeats the rows, in no memory."""
-    return function(rows[:, None], 2, where=np.ones((65 // len(rows) + 1, 1), bool))[:, -1]
+def check_unsplit(name, x):
+    """With enough outputs, one lane takes a whole column. A mask repeats them, in no memory."""
+    results = getattr(jr, name)(x[None], 1, where=np.ones((65, 1, 1), bool))
+    assert_keeps_promise(name, results[-1, :4], x.T[:4])
 
 
 def test_logsumexp_keeps_what_subtracting_the_peak_rounds_away(kernels):
-    drops = np.linspace(-8.5, -8.6, 12)
-    rows = np.repeat(np.float32([[0.99 * 2.0**-21] + [d] * 31_000 for d in drops]), 16, 1)
-    assert_keeps_promise("logsumexp", unsplit(jr.logsumexp, rows), rows)
+    x = np.tile(np.linspace(-8.5, -8.6, 16, dtype=np.float32), (31_000, 1))
+    x[0] = 0.99 * 2.0**-21
+    check_unsplit("logsumexp", x)
 
 
-def test_variance_leaves_a_wild_first_element_behind(kernels):
-    rows = np.float32([[1e9 / k] + [0.1] * 300_000 for k in (3, 7, 11)])
-    assert_keeps_promise("var", unsplit(jr.var, np.repeat(rows, 16, 1)), rows)
+def test_variance_leaves_a_wild_first_center_behind(kernels):
+    x = np.full((300_000, 16), 0.1, np.float32)
+    x[[0, 63]] = 1e9 / np.arange(3, 19)  # either end of the first block
+    check_unsplit("var", x)
 
 
 @every_float

@@ -13,26 +13,7 @@ import jaxreduce as jr
 from jaxreduce import _backend
 
 WHERE, IDS = data.mask((6, 5)) | np.eye(6, 5, dtype=bool), np.array([0, 2, 2, -1, 0, 9])
-MASKED = [
-    "sum",
-    "nansum",
-    "prod",
-    "nanprod",
-    "mean",
-    "nanmean",
-    "logsumexp",
-    "l1_norm",
-    "l2_norm",
-    "l3_norm",
-    "sum_squares",
-    "var",
-    "std",
-    "nanvar",
-    "mean_var",
-    "all",
-    "any",
-    "softmax",
-]
+MASKED = [*data.MASKABLE, "all", "any"]
 
 
 def everything(x):

@@ -11,30 +11,7 @@ from oracle import assert_keeps_promise, assert_same_bits
 
 import jaxreduce as jr
 
-NAMES = [
-    "sum",
-    "nansum",
-    "mean",
-    "nanmean",
-    "prod",
-    "nanprod",
-    "min",
-    "max",
-    "nanmin",
-    "nanmax",
-    "logsumexp",
-    "l1_norm",
-    "l2_norm",
-    "l3_norm",
-    "sum_squares",
-    "var",
-    "std",
-    "nanvar",
-    "nanstd",
-    "mean_var",
-    "softmax",
-    "log_softmax",
-]
+NAMES = [*data.MASKABLE, "min", "max", "nanmin", "nanmax", "log_softmax"]
 WHERE = np.array([[1, 0, 1, 1], [1, 1, 1, 0], [0, 1, 1, 1]], bool)
 inexact = pytest.mark.parametrize("dtype", [np.float64, np.complex128])
 

@@ -9,26 +9,9 @@ import pytest
 import jaxreduce as jr
 
 WHERE, IDS = np.array([True, False, True, True]), np.array([0, 2, -1])
-MASKED = [
-    "sum",
-    "nansum",
-    "mean",
-    "nanmean",
-    "prod",
-    "nanprod",
-    "logsumexp",
-    "l1_norm",
-    "l2_norm",
-    "l3_norm",
-    "sum_squares",
-    "var",
-    "std",
-    "nanvar",
-    "nanstd",
-    "mean_var",
-    "softmax",
-]
-CALLS = {name: lambda x, name=name: getattr(jr, name)(x, 1, where=WHERE) for name in MASKED} | {
+CALLS = {
+    name: lambda x, name=name: getattr(jr, name)(x, 1, where=WHERE) for name in data.MASKABLE
+} | {
     "max": lambda x: jr.max(x, 1, where=WHERE, initial=0),
     "initial": lambda x: (jr.prod(x, 1, initial=2), jr.sum(x, 1, initial=2)),
     "log_softmax": jr.log_softmax,
