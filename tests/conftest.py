@@ -50,6 +50,15 @@ def pytest_configure(config):
         )
 
 
+@pytest.fixture(autouse=True)
+def _the_emulator_is_reached(request):
+    """If the redirection above missed, the tests would pass on the CPU kernels."""
+    calls = _cpu.counters()["calls"]
+    yield
+    if request.config.getoption("--emulate-cuda"):
+        assert _cpu.counters()["calls"] == calls, "a CPU kernel ran in place of the emulator"
+
+
 @pytest.fixture
 def set_tuning(request):
     if request.config.getoption("--emulate-cuda"):
