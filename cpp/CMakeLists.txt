@@ -1,9 +1,9 @@
-add_library(core STATIC core/call.cc core/plan.cc core/registry.cc)
+add_library(core STATIC core/plan.cc core/registry.cc ffi/call.cc)
 target_include_directories(core SYSTEM PUBLIC "${JAXLIB_DIR}/include")
 target_link_libraries(core PUBLIC settings)
 
-add_library(cpu STATIC cpu/dispatch.cc cpu/driver.cc cpu/grouping.cc cpu/layout.cc cpu/ragged.cc cpu/reader.cc
-            cpu/segment_table.cc cpu/segments.cc cpu/threads.cc cpu/tile.cc cpu/traverse.cc)
+file(GLOB driver_sources CONFIGURE_DEPENDS cpu/runtime/*.cc cpu/dense/*.cc cpu/segments/*.cc)
+add_library(cpu STATIC ${driver_sources})
 target_link_libraries(cpu PUBLIC core)
 
 # GCC must split large states into registers, and interleave the long chains of unrolled loops.
@@ -14,9 +14,9 @@ function(add_instruction_set name vector_bytes)
   foreach(unit staging ${FAMILIES})
     set(target ${name}_${unit})
     if(unit STREQUAL staging)
-      add_library(${target} OBJECT cpu/staging.cc)
+      add_library(${target} OBJECT cpu/vector/staging.cc)
     else()
-      add_family(${target} cpu/kernels.cc ${unit})
+      add_family(${target} cpu/vector/kernels.cc ${unit})
     endif()
     target_compile_definitions(${target} PRIVATE JR_TARGET=${name} JR_VECTOR_BYTES=${vector_bytes})
     target_compile_options(${target} PRIVATE ${ARGN} "$<$<CXX_COMPILER_ID:GNU>:${keep_in_registers}>")
@@ -35,7 +35,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT JAXREDUCE_BASELINE_ONLY
   add_instruction_set(avx512 64 ${avx2} -mavx512f -mavx512vl -mavx512bw -mavx512dq)
 endif()
 
-add_executable(stress EXCLUDE_FROM_ALL ../tests/native/stress.cc)
+add_executable(stress EXCLUDE_FROM_ALL ../tests/backends/native/stress.cc)
 target_link_libraries(stress PRIVATE cpu)
 
 # It keeps its symbols, for profilers and for a test of which function has which instructions.

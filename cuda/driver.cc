@@ -1,8 +1,8 @@
 #include "cuda/driver.h"
 
 #include <algorithm>
-#include <stdexcept>
-#include <string>
+
+#include "cuda/checks.h"
 
 namespace jaxreduce::cuda {
 
@@ -15,15 +15,6 @@ const Registry& registry() {
     return registry;
   }();
   return filled;
-}
-
-void check(cudaError_t status) {
-  if (status != cudaSuccess)
-    throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
-}
-
-void require_scratch(size_t bytes, std::span<char> scratch) {
-  if (bytes > scratch.size()) throw std::invalid_argument("the scratch is too small");
 }
 
 namespace {
@@ -54,18 +45,18 @@ struct Driver {
     launch(kernel, pass);
   }
 
-  // The host cannot know whether a split output is undecided, so the fallback's passes always
+  // The host cannot know whether a split output is undecided, so the slow path's passes always
   // follow. Their blocks read the flags, and mostly leave at once.
   void reduce(const Kernel& kernel, std::span<char> scratch) const {
     const int64_t outputs = problem.plan.kept.count;
     const size_t flag_bytes = std::min<size_t>(round_up(outputs, 16), scratch.size());
     const std::span<char> rest = scratch.subspan(flag_bytes);
     Pass pass{geometry(kernel, outputs, rest), outputs};
-    if (pass.geometry.splits == 1 || !kernel.fallback) return fold(kernel, pass, rest);
+    if (pass.geometry.splits == 1 || !kernel.slow_path) return fold(kernel, pass, rest);
 
     pass.undecided = reinterpret_cast<uint8_t*>(scratch.data());
     fold(kernel, pass, rest);
-    const Kernel& slow = *static_cast<const Kernel*>(kernel.fallback);
+    const Kernel& slow = *static_cast<const Kernel*>(kernel.slow_path);
     fold(slow,
          {.geometry = geometry(slow, outputs, rest), .outputs = outputs, .only = pass.undecided},
          rest);
@@ -102,7 +93,7 @@ void run_segments(const SegmentProblem& problem, const Kernel& kernel, std::span
   const Grouping grouping = group_rows(problem, scratch, stream);
 
   // Each column of a stretch needs the states of two pieces, and a flag.
-  const Kernel* const slow = static_cast<const Kernel*>(kernel.fallback);
+  const Kernel* const slow = static_cast<const Kernel*>(kernel.slow_path);
   const int64_t pair_bytes = 2 * (slow ? *slow : kernel).state_bytes;
   const int64_t most_stretches = std::max<int64_t>(scratch.size() / (width * (pair_bytes + 1)), 1);
   const int64_t piece_rows = std::max(tuning.piece_rows, ceil_div(rows, most_stretches));

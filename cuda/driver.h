@@ -15,7 +15,4 @@ void run(const Problem& problem, const Kernel& kernel, std::span<char> scratch,
 void run_segments(const SegmentProblem& problem, const Kernel& kernel, std::span<char> scratch,
                   const Tuning& tuning, cudaStream_t stream);
 
-void check(cudaError_t status);
-void require_scratch(size_t bytes, std::span<char> scratch);
-
 }  // namespace jaxreduce::cuda

@@ -3,7 +3,7 @@
 #include <bit>
 #include <cub/device/device_radix_sort.cuh>
 
-#include "cuda/driver.h"
+#include "cuda/checks.h"
 #include "cuda/grouping.h"
 
 namespace jaxreduce::cuda {

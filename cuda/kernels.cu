@@ -19,6 +19,7 @@ cudaError_t launch(const Problem& problem, const Pass& pass, int blocks, cudaStr
 
 template <class R>
 struct Compiled {
+  static_assert(IsReducer<R, Block<Terms<R>>>);
   static constexpr Kernel kValue = {signature_of<R, Compiled>(), Terms<R>::kCount, launch<R>};
 };
 

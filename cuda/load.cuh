@@ -1,9 +1,9 @@
 // The reading stage: a thread's terms, converted and masked, in registers.
 #pragma once
 
-#include "core/block.h"
 #include "cuda/geometry.h"
 #include "math/half.h"
+#include "reducers/block.h"
 
 #ifdef __CUDACC__
 #include <cuda_fp16.h>

@@ -1,22 +1,16 @@
-// The CUDA back end's FFI handlers, and the Python module that hands them to JAX. Importing it
-// makes no CUDA call, so it needs no GPU and no driver.
+// The CUDA back end as its handlers see it, and the Python module that hands them to JAX. Importing
+// it makes no CUDA call, so it needs no GPU and no driver.
 #include <nanobind/nanobind.h>
 
 #include <mutex>
 
-#include "core/module.h"
 #include "cuda/driver.h"
+#include "ffi/handlers.h"
 
 namespace jaxreduce::cuda {
 namespace {
 
 namespace nb = nanobind;
-
-#ifdef JR_EMULATED_CUDA
-using StreamContext = ffi::DeviceOrdinal;  // the host has no streams
-#else
-using StreamContext = ffi::PlatformStream<cudaStream_t>;
-#endif
 
 std::mutex tuning_lock;
 Tuning shared_tuning;
@@ -37,54 +31,41 @@ void set_tuning(int thread_bits, int column_bits, int64_t enough_blocks, int64_t
                    loads_per_split, piece_rows,  max_blocks};
 }
 
-std::span<char> scratch_of(const ffi::RemainingRets& rets) {
-  const Buffer scratch = result(rets, std::max<size_t>(rets.size(), 1) - 1);
-  require(scratch.dtype == DType::kU8, "the last result must be scratch, as uint8");
-  return {scratch.data, size_t(scratch.size)};
-}
+class Backend {
+ public:
+#ifdef JR_EMULATED_CUDA
+  using Context = ffi::DeviceOrdinal;  // the host has no streams
+#else
+  using Context = ffi::PlatformStream<cudaStream_t>;
+#endif
+  static constexpr bool kIsDevice = true;
 
-template <Stage kStage>
-ffi::Error reduce(cudaStream_t stream, std::string_view op, ffi::Span<const int64_t> axes,
-                  ffi::Span<const int64_t> orders, int32_t flags, double ddof,
-                  ffi::RemainingArgs args, ffi::RemainingRets rets) {
-  return report_errors(op, [&] {
-    const std::span<char> scratch = scratch_of(rets);
-    Problem problem;
-    const Signature& reducer = decode({op, axes, orders, flags, ddof, args, rets, rets.size() - 1},
-                                      kStage, registry(), problem);
-    run(problem, static_cast<const Kernel&>(reducer), scratch, current_tuning(), stream);
-  });
-}
+  Backend(cudaStream_t stream, const Call& call) : stream_(stream) {
+    const Buffer scratch = result(call.rets, call.ret_count);
+    require(scratch.dtype == DType::kU8, "the last result must be scratch, as uint8");
+    scratch_ = {scratch.data, size_t(scratch.size)};
+  }
 
-template <Stage kStage>
-XLA_FFI_Error* reduce_handler(XLA_FFI_CallFrame* frame) {
-  static auto* const handler = bind_call(ffi::Ffi::Bind().Ctx<StreamContext>())
-                                   .To(reduce<kStage>, {ffi::Traits::kCmdBufferCompatible})
-                                   .release();
-  return handler->Call(frame);
-}
+  const Registry& registry() const { return cuda::registry(); }
 
-ffi::Error segment(cudaStream_t stream, std::string_view op, ffi::RemainingArgs args,
-                   ffi::RemainingRets rets) {
-  return report_errors(op, [&] {
-    const std::span<char> scratch = scratch_of(rets);
-    SegmentProblem problem;
-    const Signature& reducer =
-        decode_segments(op, args, rets, rets.size() - 1, registry(), problem);
-    run_segments(problem, static_cast<const Kernel&>(reducer), scratch, current_tuning(), stream);
-  });
-}
+  void run(const Problem& problem, const Signature& reducer) const {
+    cuda::run(problem, static_cast<const Kernel&>(reducer), scratch_, current_tuning(), stream_);
+  }
 
-XLA_FFI_DEFINE_HANDLER(segment_handler, segment,
-                       bind_segments(ffi::Ffi::Bind().Ctx<StreamContext>()),
-                       {ffi::Traits::kCmdBufferCompatible});
+  void run(const SegmentProblem& problem, const Signature& reducer) const {
+    run_segments(problem, static_cast<const Kernel&>(reducer), scratch_, current_tuning(), stream_);
+  }
+
+ private:
+  cudaStream_t stream_;
+  std::span<char> scratch_;
+};
 
 }  // namespace
 
 NB_MODULE(_cuda, module) {
   using namespace nb::literals;
-  define_handlers(module, {reduce_handler<Stage::kWhole>, reduce_handler<Stage::kPartial>,
-                           reduce_handler<Stage::kCombine>, segment_handler});
+  define_handlers(module, common_handlers<Backend>());
   const Tuning defaults;
   module.def("set_tuning", set_tuning, "thread_bits"_a = defaults.thread_bits,
              "column_bits"_a = defaults.column_bits, "enough_blocks"_a = defaults.enough_blocks,

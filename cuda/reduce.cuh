@@ -78,13 +78,13 @@ __device__ __forceinline__ void run_output(const Problem& problem, const Pass& p
   const bool undecided = leads && !finish<R>(state, problem, geometry, result);
   if (pass.undecided) {
     if (leads) pass.undecided[output] = undecided;
-  } else if constexpr (!std::is_void_v<typename R::Fallback>) {
+  } else if constexpr (!std::is_void_v<typename R::SlowPath>) {
     if (!__syncthreads_or(undecided)) return;
     shared_word(0, threadIdx.x) = undecided;
     __syncthreads();
     const bool redo = shared_word(0, threadIdx.x - (member << geometry.column_bits));
     __syncthreads();
-    redo_output<typename R::Fallback>(problem, pass, output, redo);
+    redo_output<typename R::SlowPath>(problem, pass, output, redo);
   }
 }
 

@@ -1,15 +1,22 @@
 """Correctly rounded, reproducible and fast reductions for JAX, with jax.numpy's signatures."""
 
-from jaxreduce._backend import FallbackWarning, export_checks
-from jaxreduce._extremes import max, min, nanmax, nanmin
-from jaxreduce._logical import all, any, count_nonzero
-from jaxreduce._logsumexp import log_softmax, logsumexp, softmax
-from jaxreduce._norms import global_norm, l1_norm, l2_norm, l3_norm, sum_squares, vector_norm
-from jaxreduce._pairwise import average, squared_distance, vecdot
-from jaxreduce._positions import argmax, argmin, nanargmax, nanargmin
-from jaxreduce._products import nanprod, prod
-from jaxreduce._reduce import reduce
-from jaxreduce._segments import (
+from jaxreduce._functions.extremes import max, min, nanmax, nanmin
+from jaxreduce._functions.indices import take
+from jaxreduce._functions.logical import all, any, count_nonzero
+from jaxreduce._functions.logsumexp import cross_entropy, log_softmax, logsumexp, softmax
+from jaxreduce._functions.norms import (
+    global_norm,
+    l1_norm,
+    l2_norm,
+    l3_norm,
+    sum_squares,
+    vector_norm,
+)
+from jaxreduce._functions.pairwise import average, squared_distance, vecdot
+from jaxreduce._functions.positions import argmax, argmin, nanargmax, nanargmin
+from jaxreduce._functions.products import nanprod, prod
+from jaxreduce._functions.reduce import reduce
+from jaxreduce._functions.segments import (
     segment_logsumexp,
     segment_max,
     segment_mean,
@@ -17,10 +24,10 @@ from jaxreduce._segments import (
     segment_prod,
     segment_softmax,
     segment_sum,
-    take,
 )
-from jaxreduce._sums import broadcast_to, mean, nanmean, nansum, pmean, psum, sum
-from jaxreduce._variance import mean_var, nanstd, nanvar, std, var
+from jaxreduce._functions.sums import broadcast_to, mean, nanmean, nansum, pmean, psum, sum
+from jaxreduce._functions.variance import mean_var, nanstd, nanvar, std, var
+from jaxreduce._kernels.backend import FallbackWarning, export_checks
 
 __all__ = [
     "FallbackWarning",
@@ -31,6 +38,7 @@ __all__ = [
     "average",
     "broadcast_to",
     "count_nonzero",
+    "cross_entropy",
     "export_checks",
     "global_norm",
     "l1_norm",

@@ -8,7 +8,8 @@ import jaxlib.version
 import numpy as np
 
 import jaxreduce as jr
-from jaxreduce import _backend, _cpu
+from jaxreduce import _cpu
+from jaxreduce._kernels import backend
 
 
 def _failed_checks() -> list[str]:
@@ -25,7 +26,7 @@ def _failed_checks() -> list[str]:
 
 
 def main() -> int:
-    if "cuda" not in _backend.platforms:
+    if "cuda" not in backend.platforms:
         cuda = "not built"
     else:
         cuda = "in use" if jax.default_backend() == "gpu" else "built, but JAX sees no GPU"

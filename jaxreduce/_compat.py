@@ -1,20 +1,34 @@
-"""All that depends on the version of JAX, or on what is private in it."""
+"""All that depends on the version of JAX, or on what is private in it.
 
-import contextlib
+A private name is imported where it is used, so that losing it costs one feature and not the import.
+"""
+
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax import Array, lax
-from jax._src import config, dispatch, sharding_impls
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.interpreters import ad, mlir
+from jax.sharding import AbstractMesh, PartitionSpec
 
-_NEEDS_DEVICES: set[Primitive] | None = getattr(
-    dispatch, "prim_requires_devices_during_lowering", None
-)
+CPU_DROPS_BARRIERS = jax.__version_info__ < (0, 11, 2)
+
+
+def changed(aval: Any, **fields: Any) -> Any:
+    return aval.update(**fields)
+
+
+def tangent_type(x: Array) -> Any:
+    return jax.typeof(x).to_tangent_aval()
+
+
+def zero_tangent(x: Array) -> Any:
+    return ad.Zero(tangent_type(x))
+
+
+def weakly_typed(x: Array) -> Array:
+    return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
 
 
 def varying(aval: Any) -> frozenset[Any]:
@@ -22,10 +36,31 @@ def varying(aval: Any) -> frozenset[Any]:
     return aval.mat.varying
 
 
+def manual_type(aval: Any) -> Any:
+    """A value's `varying`, `reduced` and `unreduced` axes inside shard_map."""
+    return aval.mat
+
+
+def with_manual_type(aval: Any, **axes: frozenset[Any]) -> Any:
+    fields = {field: getattr(aval.mat, field) for field in ("varying", "reduced", "unreduced")}
+    return aval.update(manual_axis_type=type(aval.mat)(**fields | axes))
+
+
 def invariant_over(aval: Any, names: Sequence[Any]) -> Any:
     if not varying(aval) & set(names):
         return aval
-    return aval.update(manual_axis_type=aval.mat.update(varying=varying(aval) - set(names)))
+    return with_manual_type(aval, varying=varying(aval) - set(names))
+
+
+def pending_operation(spec_or_manual_type: Any) -> str:
+    """What the parts of an unreduced value wait for. Before jax 0.11 it could only be a sum."""
+    kind = getattr(spec_or_manual_type, "unreduced_kind", None)
+    return "sum" if kind is None else kind.name
+
+
+def partitions(spec: PartitionSpec) -> tuple[Any, ...]:
+    """The entries of a spec, even if it has reduced or unreduced axes."""
+    return spec.partitions if hasattr(spec, "partitions") else tuple(spec)
 
 
 def is_exporting(ctx: Any) -> bool:
@@ -36,56 +71,74 @@ def lowering_platform(ctx: Any) -> str:
     return (ctx.platforms or ctx.module_context.platforms)[0]
 
 
+def is_on_automatic_mesh(ctx: Any) -> bool:
+    """Whether the program runs on several devices, and the compiler chooses these shardings."""
+    devices = getattr(ctx.module_context.axis_context, "num_devices", 1)  # shard_map's has none
+    return devices > 1 and not any(aval.sharding.mesh.explicit_axes for aval in ctx.avals_in)
+
+
 def lower_unchecked(function: Callable[..., Any], ctx: Any, values: Sequence[Any]) -> Any:
     """Lowers a function of several results, without shard_map's checks of which values vary."""
+    lower = mlir.lower_fun(function, multiple_results=True)
+    if not any(varying(aval) for aval in ctx.avals_in):
+        return lower(ctx, *values)
+    from jax._src.config import _check_vma
+
     plain = ctx.replace(
         avals_in=[invariant_over(aval, tuple(varying(aval))) for aval in ctx.avals_in],
         avals_out=[invariant_over(aval, tuple(varying(aval))) for aval in ctx.avals_out],
     )
-    with getattr(config, "_check_vma", contextlib.nullcontext)(False):
-        return mlir.lower_fun(function, multiple_results=True)(plain, *values)
+    with _check_vma(False):
+        return lower(plain, *values)
 
 
-def allow_custom_partitioning(primitive: Primitive) -> None:
-    """Lets the primitive's lowering use custom_partitioning, which must know the devices."""
-    if _NEEDS_DEVICES is not None:
-        _NEEDS_DEVICES.add(primitive)
+class Partitioning:
+    """XLA's hook for splitting a custom call. Creating this raises ImportError if JAX lacks it."""
 
+    def __init__(self) -> None:
+        from jax._src.core import extend_axis_env_nd
+        from jax._src.interpreters.mlir import build_mlir_module_helper, module_to_bytecode
+        from jax._src.sharding_impls import SPMDAxisContext
+        from jax._src.xla_bridge import register_plugin_callbacks
+        from jaxlib.xla_client import HloSharding, register_custom_call_partitioner
 
-def can_partition_automatically(ctx: Any) -> bool:
-    """Whether the program runs on a mesh of several devices that custom_partitioning can handle."""
-    context = ctx.module_context.axis_context
-    if getattr(context, "num_devices", 1) == 1 or is_exporting(ctx):
-        return False
-    mesh = getattr(context, "abstract_mesh", None)
-    if mesh is None or not mesh.are_all_axes_auto:
-        return False
-    if _NEEDS_DEVICES is None or getattr(context, "device_assignment", None) is None:
-        _warn_of_gather()
-        return False
-    return True
+        self._axes_bound, self._manual_context = extend_axis_env_nd, SPMDAxisContext
+        self._build_module, self._bytecode = build_mlir_module_helper, module_to_bytecode
+        self._register, self._for_plugins = (
+            register_custom_call_partitioner,
+            register_plugin_callbacks,
+        )
+        self._tuple_sharding = HloSharding.tuple_sharding
 
+    def register(
+        self, target: str, partition: Callable[..., Any], infer: Callable[..., Any]
+    ) -> None:
+        register = functools.partial(
+            self._register,
+            name=target,
+            prop_user_sharding=lambda sharding, shape, description: sharding,
+            partition=partition,
+            infer_sharding_from_operands=infer,
+            can_side_effecting_have_replicated_sharding=True,
+        )
+        register()
+        self._for_plugins(register)
 
-def on_mesh(argument: Any, mesh: Mesh) -> NamedSharding:
-    """The compiler's sharding of an argument, or replication if the mesh cannot express it."""
-    try:
-        tiling = argument.sharding._to_xla_hlo_sharding(argument.ndim)
-        (spec,) = sharding_impls.parse_flatten_op_sharding(tiling, mesh)
-    except Exception:  # JAX raises several types, of which some are private
-        _warn_of_gather()
-        spec = PartitionSpec()
-    return NamedSharding(mesh, spec)
+    def tiling(self, sharding: jax.NamedSharding, shape: Any) -> Any:
+        """The sharding in XLA's form, for an array or for each of a tuple of like arrays."""
+        if not shape.is_tuple():
+            return sharding._to_xla_hlo_sharding(len(shape.dimensions()))
+        return self._tuple_sharding(shape, [self.tiling(sharding, s) for s in shape.tuple_shapes()])
 
-
-@functools.cache
-def _warn_of_gather() -> None:
-    warnings.warn(
-        "jaxreduce cannot partition a reduction on this automatic mesh, so its input is gathered. "
-        "The results are right. An explicit mesh (jax.make_mesh) or shard_map avoids the cost.",
-        RuntimeWarning,
-        stacklevel=2,
-    )
-
-
-def weakly_typed(x: Array) -> Array:
-    return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
+    def shard_module(
+        self, function: Callable[..., Any], shards: Sequence[Any], mesh: AbstractMesh, platform: str
+    ) -> bytes:
+        """The program that each device of `mesh` runs on its shards."""
+        axes = list(mesh.shape.items())
+        jaxpr = jax.make_jaxpr(function, axis_env=axes)(*shards)
+        context = self._manual_context(mesh, frozenset(mesh.axis_names))  # type: ignore[arg-type]
+        with self._axes_bound(axes):
+            module = self._build_module(
+                jaxpr, name="jaxreduce", platforms=[platform], backend=None, axis_context=context
+            )
+        return self._bytecode(module)

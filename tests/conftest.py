@@ -10,7 +10,9 @@ jax.config.update("jax_num_cpu_devices", 8)
 # Most of the suite's time goes to LLVM, on code that runs once.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
 
-from jaxreduce import _cpu, _ffi, _lowering  # noqa: E402
+from jaxreduce import _cpu  # noqa: E402
+from jaxreduce._kernels import ffi  # noqa: E402
+from jaxreduce._lowering import platforms  # noqa: E402
 
 hypothesis.settings.register_profile(
     "quick",
@@ -41,11 +43,9 @@ def pytest_configure(config):
         for name, handler in _cuda.handlers().items():
             jax.ffi.register_ffi_target(f"emulated_{name}", handler)
         # The host then lowers as a GPU does, scratch included.
-        real_lower, real_call = _lowering.lower_reduction, _ffi.custom_call
-        _lowering.lower_reduction = lambda stand_in, platform, *args, **params: real_lower(
-            stand_in, platform and "cuda", *args, **params
-        )
-        _ffi.custom_call = lambda _, target, *args, **attributes: real_call(
+        real_call = ffi.custom_call
+        platforms.kernel_platform = lambda platform, ctx: "cuda"
+        ffi.custom_call = lambda _, target, *args, **attributes: real_call(
             "cuda", f"emulated_{target}", *args, **attributes
         )
 

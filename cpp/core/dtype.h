@@ -56,9 +56,16 @@ JR_INLINE constexpr auto visit_dtype(DType dtype, Visit&& visit) {
   }
 }
 
-JR_INLINE constexpr int size_of(DType dtype) {
-  return 0x8422'8421'8421'1 >> 4 * int(dtype) & 0xf;  // a digit for each dtype, the first rightmost
-}
+// A table of one hexadecimal digit for each dtype. Unlike an array, it needs no memory on a GPU.
+inline constexpr uint64_t kSizeDigits = [] {
+  uint64_t digits = 0;
+  for (int d = 0; d <= int(DType::kF64); ++d) {
+    digits |= visit_dtype(DType(d), []<class T>(Tag<T>) { return uint64_t{sizeof(T)}; }) << 4 * d;
+  }
+  return digits;
+}();
+
+JR_INLINE constexpr int size_of(DType dtype) { return kSizeDigits >> 4 * int(dtype) & 0xf; }
 
 // Calls `visit` with the Tag of an unsigned integer of this size.
 template <class Visit>

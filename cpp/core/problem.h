@@ -25,6 +25,7 @@ struct Options {
   bool lowest = false;         // select the least, or test for all
   bool is_unsigned = false;    // the integer terms are unsigned
   bool truth = false;          // read each element as `x != 0`
+  bool rescale = false;        // give a split norm in its unit
 
   // Set for each call.
   FloatFormat format = format_of(DType::kF64);  // of the first result
@@ -57,7 +58,7 @@ struct StateExchange {
   int64_t count = 0;
   int64_t pitch = 0;
   const int32_t* window = nullptr;  // kPartial emits `count` outputs from count * *window on
-  uint8_t* undecided = nullptr;     // kCombine flags the outputs that need the fallback
+  uint8_t* undecided = nullptr;     // kCombine flags the outputs that need the slow path
 
   // The window's first output, or `outputs` if it has none.
   JR_INLINE int64_t window_start(int64_t outputs) const {
@@ -66,7 +67,7 @@ struct StateExchange {
 };
 
 struct Problem {
-  static constexpr int kMaxResults = 6;
+  static constexpr int kMaxResults = 8;
 
   Stage stage = Stage::kWhole;
   Plan plan;

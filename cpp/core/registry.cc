@@ -11,13 +11,15 @@ int Registry::slot_for(std::string_view name) const {
   return slot;
 }
 
-void Registry::add(const char* name, const Signature* reducer, const Options& options) {
-  const std::string suffix =
-      (is_float(reducer->input) ? "_f" : "_i") + std::to_string(8 * size_of(reducer->input));
-  const std::string key = name + suffix;
-  Slot& slot = slots_[slot_for(key)];
-  key.copy(slot.name, sizeof slot.name - 1);
-  slot.reduction = {reducer, options};
+void Registry::add(const char* operation, const Signature* reducer, const Options& options) {
+  const std::string prefix = options.is_unsigned                   ? "unsigned_"
+                             : options.complex == Complex::kAsPair ? "complex_"
+                                                                   : "";
+  const std::string name = prefix + operation + (is_float(reducer->input) ? "_f" : "_i") +
+                           std::to_string(8 * size_of(reducer->input));
+  Slot& slot = slots_[slot_for(name)];
+  name.copy(slot.name, sizeof slot.name - 1);
+  slot.reduction = {operation, reducer, options};
 }
 
 const Reduction* Registry::find(std::string_view name) const {

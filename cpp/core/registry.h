@@ -7,7 +7,8 @@
 
 // Each family is a header in reducers/ that ends with its register_<family> function. It is a unit
 // of compilation too: CMakeLists.txt reads this list.
-#define JR_FOR_EACH_FAMILY(X) X(sum) X(norm) X(product) X(select) X(logsumexp) X(variance)
+#define JR_FOR_EACH_FAMILY(X) \
+  X(sum) X(norm) X(product) X(select) X(logsumexp) X(softmax) X(variance)
 
 #define JR_DECLARE_FAMILY(family) void add_##family##_kernels(Registry& registry);
 #define JR_ADD_FAMILY(family) add_##family##_kernels(registry);
@@ -25,34 +26,39 @@ struct Signature {
   DType output;
   int operands;
   int outputs;
+  const char* output_names;
+  bool positional;
   int state_bytes;
-  const Signature* fallback;
+  const Signature* slow_path;
 };
 
 // `Compiled<R>::kValue` is a back end's code for the reducer R.
 template <class Reducer, template <class> class Compiled>
 constexpr Signature signature_of() {
-  const Signature* fallback = nullptr;
-  if constexpr (!std::is_void_v<typename Reducer::Fallback>) {
-    fallback = &Compiled<typename Reducer::Fallback>::kValue;
+  const Signature* slow_path = nullptr;
+  if constexpr (!std::is_void_v<typename Reducer::SlowPath>) {
+    slow_path = &Compiled<typename Reducer::SlowPath>::kValue;
   }
   return {kDTypeOf<typename Reducer::Input>,
           kDTypeOf<typename Reducer::Output>,
           Reducer::kOperands,
           Reducer::kOutputs,
+          Reducer::kOutputNames,
+          Reducer::kPositional,
           sizeof(typename Reducer::State) / Reducer::kLanesPerState,
-          fallback};
+          slow_path};
 }
 
 struct Reduction {
+  const char* operation;
   const Signature* reducer;
   Options options;
 };
 
-// Names are "<reduction>_<type of the terms>", as in "mean_f32".
+// A kernel's name is "[unsigned_ | complex_]<operation>_<type of the terms>", as in "mean_f32".
 class Registry {
  public:
-  void add(const char* name, const Signature* reducer, const Options& options);
+  void add(const char* operation, const Signature* reducer, const Options& options);
   const Reduction* find(std::string_view name) const;
 
   template <class Visit>
@@ -80,8 +86,8 @@ struct Registrar {
   Registry& registry;
 
   template <class... Reducers>
-  void add(const char* name, const Options& options = {}) {
-    (registry.add(name, &Compiled<Reducers>::kValue, options), ...);
+  void add(const char* operation, const Options& options = {}) {
+    (registry.add(operation, &Compiled<Reducers>::kValue, options), ...);
   }
 };
 

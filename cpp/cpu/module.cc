@@ -1,76 +1,79 @@
-// The CPU back end's FFI handlers, and the Python module that hands them to JAX.
+// The CPU back end as its handlers see it, and the Python module that hands them to JAX.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "core/module.h"
-#include "cpu/dispatch.h"
-#include "cpu/driver.h"
-#include "cpu/segments.h"
+#include "cpu/dense/driver.h"
+#include "cpu/runtime/counters.h"
+#include "cpu/runtime/dispatch.h"
+#include "cpu/segments/driver.h"
+#include "ffi/handlers.h"
 
 namespace jaxreduce::cpu {
 namespace {
 
 namespace nb = nanobind;
 
-class XlaThreads final : public Threads {
+class Backend final : Threads {
  public:
-  explicit XlaThreads(ffi::ThreadPool& pool) : pool_(pool) {}
-  int64_t size() const override { return std::max<int64_t>(pool_.num_threads(), 1); }
+  using Context = ffi::ThreadPool;
+  static constexpr bool kIsDevice = false;
+
+  Backend(ffi::ThreadPool& pool, const Call&) : pool_(pool) {}
+
+  const Registry& registry() const { return set_.registry; }
+
+  void run(const Problem& problem, const Signature& reducer) {
+    cpu::run(problem, static_cast<const Kernel&>(reducer), *set_.staging, *this);
+  }
+
+  void run(const SegmentProblem& problem, const Signature& reducer) {
+    run_segments(problem, static_cast<const Kernel&>(reducer), *set_.staging, *this);
+  }
 
  private:
+  int64_t size() const override { return std::max<int64_t>(pool_.num_threads(), 1); }
   void schedule(std::function<void()> helper) override { pool_.Schedule(std::move(helper)); }
+
+  const InstructionSet& set_ = instruction_set();
   ffi::ThreadPool& pool_;
 };
 
-template <Stage kStage>
-ffi::Error reduce(ffi::ThreadPool pool, std::string_view op, ffi::Span<const int64_t> axes,
-                  ffi::Span<const int64_t> orders, int32_t flags, double ddof,
-                  ffi::RemainingArgs args, ffi::RemainingRets rets) {
-  return report_errors(op, [&] {
-    const InstructionSet& set = instruction_set();
-    Problem problem;
-    const Signature& reducer = decode({op, axes, orders, flags, ddof, args, rets, rets.size()},
-                                      kStage, set.registry, problem);
-    XlaThreads threads(pool);
-    run(problem, static_cast<const Kernel&>(reducer), *set.staging, threads);
-  });
+// The fields of Kernel in jaxreduce/_kernels/catalogue.py.
+nb::dict describe(const char* name, const Reduction& reduction) {
+  const Signature& reducer = *reduction.reducer;
+  const Options& options = reduction.options;
+  const auto dtype_name = [](DType dtype) {
+    return (is_float(dtype) ? "float" : "int") + std::to_string(8 * size_of(dtype));
+  };
+  nb::dict record;
+  record["name"] = name;
+  record["operation"] = reduction.operation;
+  record["term_dtype"] = dtype_name(reducer.input);
+  record["output_dtype"] = dtype_name(reducer.output);
+  record["outputs"] = reducer.output_names;
+  record["state_bytes"] = reducer.state_bytes;
+  record["slow_state_bytes"] = reducer.slow_path ? reducer.slow_path->state_bytes : 0;
+  record["positional"] = reducer.positional;
+  record["unsigned"] = options.is_unsigned;
+  record["paired"] = options.complex == Complex::kAsPair;
+  record["divides"] = options.divide;
+  record["empty_is_zero"] = options.empty_is_zero;
+  record["root"] = options.root;
+  record["lowest"] = options.lowest;
+  return record;
 }
-
-template <Stage kStage>
-XLA_FFI_Error* reduce_handler(XLA_FFI_CallFrame* frame) {
-  static auto* const handler =
-      bind_call(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()).To(reduce<kStage>).release();
-  return handler->Call(frame);
-}
-
-ffi::Error segment(ffi::ThreadPool pool, std::string_view op, ffi::RemainingArgs args,
-                   ffi::RemainingRets rets) {
-  return report_errors(op, [&] {
-    const InstructionSet& set = instruction_set();
-    SegmentProblem problem;
-    const Signature& reducer = decode_segments(op, args, rets, rets.size(), set.registry, problem);
-    XlaThreads threads(pool);
-    run_segments(problem, static_cast<const Kernel&>(reducer), *set.staging, threads);
-  });
-}
-
-XLA_FFI_DEFINE_HANDLER(segment_handler, segment,
-                       bind_segments(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()));
 
 }  // namespace
 
 NB_MODULE(_cpu, module) {
-  define_handlers(module, {reduce_handler<Stage::kWhole>, reduce_handler<Stage::kPartial>,
-                           reduce_handler<Stage::kCombine>, segment_handler});
-  module.def("state_bytes", [] {
-    nb::dict sizes;
+  define_handlers(module, common_handlers<Backend>());
+  module.def("kernels", [] {
+    nb::list records;
     instruction_set().registry.for_each([&](const char* name, const Reduction& reduction) {
-      const Signature* fallback = reduction.reducer->fallback;
-      sizes[name] =
-          nb::make_tuple(reduction.reducer->state_bytes, fallback ? fallback->state_bytes : 0);
+      records.append(describe(name, reduction));
     });
-    return sizes;
+    return records;
   });
   module.def("available_instruction_sets", available_instruction_sets);
   module.def("use_instruction_set", use_instruction_set);

@@ -1,4 +1,4 @@
-#include "core/call.h"
+#include "ffi/call.h"
 
 #include <algorithm>
 #include <cmath>
@@ -46,11 +46,41 @@ Operand read_terms(const Buffer& buffer, const Signature& reducer, const Options
   return {buffer.data, buffer.dtype, buffer.size};
 }
 
-void read_results(const ffi::RemainingRets& rets, size_t count, int64_t outputs,
-                  const Signature& reducer, Problem& problem) {
+template <class T>
+T attribute(const ffi::Dictionary& attributes, std::string_view name) {
+  const ffi::ErrorOr<T> value = attributes.get<T>(name);
+  if (value.has_value()) return *value;
+  throw std::invalid_argument(std::string(name) + " is missing, or has the wrong type");
+}
+
+// `taken` attributes have been read.
+void read_optional_attributes(const ffi::Dictionary& attributes, size_t taken, Call& call) {
+  if (attributes.size() == taken) return;
+  if (attributes.contains("rounding")) {
+    call.rounding = attribute<ffi::Span<const int64_t>>(attributes, "rounding");
+    ++taken;
+  }
+  if (attributes.contains("ballast")) {
+    if (attribute<bool>(attributes, "ballast")) require(call.arg_count--, "an argument is missing");
+    ++taken;
+  }
+  require(attributes.size() == taken, "an attribute is unknown");
+}
+
+FloatFormat read_rounding(ffi::Span<const int64_t> rounding, DType result) {
+  if (rounding.size() == 0) return format_of(result);
+  constexpr FloatFormat kFinest = format_of(DType::kBF16);
+  require(rounding.size() == 2 && rounding[0] >= 1 && rounding[0] <= kFinest.precision &&
+              rounding[1] >= kFinest.min_exponent - 1 && rounding[1] <= 0 && result == DType::kF32,
+          "rounding must be a precision of 1 to 8 and an exponent of -127 to 0, for float32");
+  return {int(rounding[0]), int(rounding[1])};
+}
+
+void read_results(const Call& call, size_t count, int64_t outputs, const Signature& reducer,
+                  Problem& problem) {
   require(count >= 1 && count <= size_t(reducer.outputs), "the number of results is wrong");
   for (size_t i = 0; i < count; ++i) {
-    const Buffer buffer = result(rets, i);
+    const Buffer buffer = result(call.rets, i);
     require(buffer.size == outputs, "a result has the wrong size");
     require(is_float(buffer.dtype) == is_float(reducer.output) &&
                 size_of(buffer.dtype) <= size_of(reducer.output),
@@ -58,7 +88,7 @@ void read_results(const ffi::RemainingRets& rets, size_t count, int64_t outputs,
     problem.results[i] = {buffer.data, buffer.dtype};
   }
   problem.result_count = count;
-  problem.options.format = format_of(problem.results[0].dtype);
+  problem.options.format = read_rounding(call.rounding, problem.results[0].dtype);
   problem.options.wants_parts = count > 1;
 }
 
@@ -207,14 +237,28 @@ Buffer result(const ffi::RemainingRets& rets, size_t index) {
   return Buffer(**buffer);
 }
 
+void read_attributes(const ffi::Dictionary& attributes, Call& call) {
+  call.op = attribute<std::string_view>(attributes, "op");
+  call.axes = attribute<ffi::Span<const int64_t>>(attributes, "axes");
+  call.orders = attribute<ffi::Span<const int64_t>>(attributes, "orders");
+  call.flags = attribute<int32_t>(attributes, "flags");
+  call.ddof = attribute<double>(attributes, "ddof");
+  read_optional_attributes(attributes, 5, call);
+}
+
+void read_segment_attributes(const ffi::Dictionary& attributes, Call& call) {
+  call.op = attribute<std::string_view>(attributes, "op");
+  read_optional_attributes(attributes, 1, call);
+}
+
 const Signature& decode(const Call& call, Stage stage, const Registry& registry, Problem& problem) {
-  require((call.flags & ~(kHasMask | kHasInitial | kSkipNan | kUseFallback)) == 0,
+  require((call.flags & ~(kHasMask | kHasInitial | kSkipNan | kUseSlowPath)) == 0,
           "flags has unknown bits");
   require(std::isfinite(call.ddof), "ddof must be finite");
   const Signature* reducer = &find_reducer(registry, call.op, problem);
-  if (call.flags & kUseFallback) {
-    reducer = reducer->fallback;
-    require(reducer, "this reduction has no fallback");
+  if (call.flags & kUseSlowPath) {
+    reducer = reducer->slow_path;
+    require(reducer, "this reduction has no slow path");
   }
   problem.stage = stage;
   problem.options.ddof = call.ddof;
@@ -244,22 +288,22 @@ const Signature& decode(const Call& call, Stage stage, const Registry& registry,
     problem.exchange.window = reinterpret_cast<const int32_t*>(window.data);
   } else {
     if (call.flags & kHasInitial) read_initial(argument(call.args, next++), *reducer, problem);
-    read_results(call.rets, results, problem.plan.kept.count, *reducer, problem);
+    read_results(call, results, problem.plan.kept.count, *reducer, problem);
   }
-  require(next == call.args.size(), "there are too many arguments");
+  require(next == call.arg_count, "there are too many arguments");
   return *reducer;
 }
 
-const Signature& decode_segments(std::string_view op, const ffi::RemainingArgs& args,
-                                 const ffi::RemainingRets& rets, size_t ret_count,
-                                 const Registry& registry, SegmentProblem& problem) {
+const Signature& decode_segments(const Call& call, const Registry& registry,
+                                 SegmentProblem& problem) {
   Problem& columns = problem.columns;
-  const Signature& reducer = find_reducer(registry, op, columns);
-  const Buffer data = argument(args, 0), ids = argument(args, 1), first = result(rets, 0);
+  const Signature& reducer = find_reducer(registry, call.op, columns);
+  const Buffer data = argument(call.args, 0), ids = argument(call.args, 1);
+  const Buffer first = result(call.rets, 0);
   const bool pair = columns.options.complex == Complex::kAsPair;
   require((pair || reducer.operands == 1) &&
               !(data.complex && columns.options.complex == Complex::kBothParts) &&
-              !op.starts_with("arg") && !op.starts_with("unsigned_arg"),
+              !reducer.positional,
           "this reduction has no segment form");
   require(data.shape.size() == 2 && first.shape.size() == 2 && first.shape[1] == data.shape[1],
           "the data and the results must be matrices of one width");
@@ -277,9 +321,9 @@ const Signature& decode_segments(std::string_view op, const ffi::RemainingArgs& 
   columns.plan.kept = {1, width, {{width, stride}}};
   columns.plan.reduced = {1, problem.rows, {{problem.rows, stride * width}}};
   columns.plan.innermost_reduced = false;
-  require(args.size() <= 3, "there are too many arguments");
-  if (args.size() == 3) read_initial(argument(args, 2), reducer, columns);
-  read_results(rets, ret_count, problem.outputs(), reducer, columns);
+  require(call.arg_count <= 3, "there are too many arguments");
+  if (call.arg_count == 3) read_initial(argument(call.args, 2), reducer, columns);
+  read_results(call, call.ret_count, problem.outputs(), reducer, columns);
   return reducer;
 }
 

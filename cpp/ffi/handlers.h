@@ -1,30 +1,102 @@
-// What the Python modules of both back ends offer.
+// The FFI handlers, written once for both back ends. A Backend has:
+//
+//   using Context = ...;                     what XLA is asked for, such as a stream
+//   static constexpr bool kIsDevice;         its last result is scratch, and it only enqueues work
+//   Backend(context, const Call&);
+//   const Registry& registry();
+//   void run(const Problem&, const Signature&);
+//   void run(const SegmentProblem&, const Signature&);
 #pragma once
 
 #include <nanobind/nanobind.h>
 
-#include "core/call.h"
+#include <map>
+#include <string>
+
+#include "ffi/call.h"
 
 namespace jaxreduce {
 
-struct Handlers {
-  XLA_FFI_Handler* reduce;
-  XLA_FFI_Handler* partial;
-  XLA_FFI_Handler* combine;
-  XLA_FFI_Handler* segment;
+// Runs a handler's body, and turns what it throws into an error for XLA.
+template <class Body>
+ffi::Error report_errors(const Call& call, Body body) {
+  const auto error = [&](ffi::ErrorCode code, const char* what) {
+    return ffi::Error(code, "jaxreduce " + std::string(call.op) + ": " + what);
+  };
+  try {
+    body();
+    return ffi::Error::Success();
+  } catch (const std::invalid_argument& e) {
+    return error(ffi::ErrorCode::kInvalidArgument, e.what());
+  } catch (const std::bad_alloc&) {
+    return error(ffi::ErrorCode::kResourceExhausted, "out of memory for scratch");
+  } catch (const std::exception& e) {
+    return error(ffi::ErrorCode::kInternal, e.what());
+  }
+}
+
+template <Stage kStage>
+struct DenseTarget {
+  static constexpr auto read = read_attributes;
+
+  template <class Backend>
+  static void run(const Call& call, Backend backend) {
+    Problem problem;
+    backend.run(problem, decode(call, kStage, backend.registry(), problem));
+  }
 };
+
+struct SegmentTarget {
+  static constexpr auto read = read_segment_attributes;
+
+  template <class Backend>
+  static void run(const Call& call, Backend backend) {
+    SegmentProblem problem;
+    backend.run(problem, decode_segments(call, backend.registry(), problem));
+  }
+};
+
+template <class Backend, class Target>
+XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
+  static auto* const bound = [] {
+    const auto serve = [](auto context, ffi::Dictionary attributes, ffi::RemainingArgs args,
+                          ffi::RemainingRets rets) {
+      Call call{args, rets};
+      return report_errors(call, [&] {
+        Target::read(attributes, call);
+        if (Backend::kIsDevice) require(call.ret_count--, "a result is missing");
+        Target::run(call, Backend(context, call));
+      });
+    };
+    auto binding =
+        ffi::Ffi::Bind().Ctx<typename Backend::Context>().Attrs().RemainingArgs().RemainingRets();
+    if constexpr (Backend::kIsDevice) {
+      return binding.To(serve, {ffi::Traits::kCmdBufferCompatible}).release();
+    } else {
+      return binding.To(serve).release();
+    }
+  }();
+  return bound->Call(frame);
+}
+
+using Handlers = std::map<std::string, XLA_FFI_Handler*>;
+
+// The targets that every back end has. One may add its own.
+template <class Backend>
+Handlers common_handlers() {
+  return {{"jaxreduce_reduce_v1", handler<Backend, DenseTarget<Stage::kWhole>>},
+          {"jaxreduce_partial_v1", handler<Backend, DenseTarget<Stage::kPartial>>},
+          {"jaxreduce_combine_v1", handler<Backend, DenseTarget<Stage::kCombine>>},
+          {"jaxreduce_segment_v1", handler<Backend, SegmentTarget>}};
+}
 
 inline void define_handlers(nanobind::module_& module, const Handlers& handlers) {
   module.attr("JAXLIB_VERSION") = JR_JAXLIB_VERSION;
   module.def("handlers", [handlers] {
     nanobind::dict targets;
-    const auto add = [&](const char* target, XLA_FFI_Handler* handler) {
-      targets[target] = nanobind::capsule(reinterpret_cast<void*>(handler));
-    };
-    add(kReduceTarget, handlers.reduce);
-    add(kPartialTarget, handlers.partial);
-    add(kCombineTarget, handlers.combine);
-    add(kSegmentTarget, handlers.segment);
+    for (const auto& [target, function] : handlers) {
+      targets[target.c_str()] = nanobind::capsule(reinterpret_cast<void*>(function));
+    }
     return targets;
   });
 }

@@ -1,9 +1,9 @@
 // Lanes<T> is what reducers compute on: a vector on the CPU, one number in a CUDA thread.
 #pragma once
 
-#include "math/scalar.h"
+#include "lanes/scalar.h"
 #ifdef JR_VECTOR_BYTES
-#include "cpu/simd.h"
+#include "lanes/simd.h"
 #endif
 
 namespace jaxreduce::inline JR_TARGET {

@@ -4,7 +4,7 @@
 
 #include <utility>
 
-#include "math/scalar.h"
+#include "lanes/scalar.h"
 
 #ifdef __x86_64__
 // GCC 12 warns about the deliberately undefined values in its own intrinsics.

@@ -1,4 +1,4 @@
-// The operations on lanes, for a single lane. cpu/simd.h has the same ones for vectors.
+// The operations on lanes, for a single lane. lanes/simd.h has the same ones for vectors.
 #pragma once
 
 #include <math.h>

@@ -1,8 +1,8 @@
 // Vec<T>: kLanes numbers, in one register if they are 4 bytes wide and in two if 8. All types have
-// the same number of lanes, so a reducer can mix them. The operations are those of math/scalar.h.
+// the same number of lanes, so a reducer can mix them. The operations are those of lanes/scalar.h.
 #pragma once
 
-#include "cpu/native.h"
+#include "lanes/native.h"
 
 namespace jaxreduce::inline JR_TARGET {
 

@@ -60,7 +60,7 @@ struct FixedPoint {
 
   // Adds terms of magnitude at most `largest`, itself below 2^900, to all lanes, and destroys them.
   // Each pass rounds the terms to one limb's last place, and leaves the rest to the next.
-  JR_INLINE void add_slices(F64* terms, int count, double largest) {
+  JR_OUTLINE void add_slices(F64* terms, int count, double largest) {
     for (int j = limb_of(largest); j >= 0; --j) {
       const uint64_t magic_bits = uint64_t(kLowest + j * kLimbBits + 52 + 1023) << 52 | uint64_t{1}
                                                                                             << 51;
@@ -118,7 +118,7 @@ struct FixedPoint {
   }
 
  private:
-  JR_INLINE void carry() {
+  JR_OUTLINE void carry() {
     JR_UNROLL_IF(false)
     for (int j = 0; j + 1 < kLimbs; ++j) {
       limb[j + 1] = limb[j + 1] + (limb[j] >> kLimbBits);

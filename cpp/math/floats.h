@@ -1,7 +1,7 @@
 // The anatomy of IEEE 754 numbers: classes, exponents and powers of two.
 #pragma once
 
-#include "math/lanes.h"
+#include "lanes/lanes.h"
 
 namespace jaxreduce::inline JR_TARGET {
 

@@ -1,4 +1,4 @@
-// The part of a Block (see reducers/reducer.h) that both back ends share.
+// The part of a block (see IsBlock) that both back ends share.
 #pragma once
 
 #include "reducers/reducer.h"

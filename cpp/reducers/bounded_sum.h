@@ -59,9 +59,10 @@ struct WideBounds {
 };
 
 template <class Term>
-struct ExactSum : Reducer<typename Term::Input, double, ExactOutput<Term>> {
-  using Fallback = FixedSum<Term>;
-  static constexpr int kOperands = Term::kOperands;
+struct ExactSum : ExactReducer<Term> {
+  using Output = ExactOutput<Term>;
+  using SlowPath = FixedSum<Term>;
+  static constexpr bool kIsPlainSum = std::is_same_v<Term, Value<typename Term::Input>>;
   static constexpr bool kRoundsUp = true;
 
   struct State {
@@ -93,14 +94,20 @@ struct ExactSum : Reducer<typename Term::Input, double, ExactOutput<Term>> {
     state.count = state.count + other.count;
   }
 
-  JR_INLINE static Finished<ExactOutput<Term>, 1> finish(const State& state, const Options& options,
-                                                         int) {
+  JR_INLINE static auto finish(const State& state, const Options& options, int) {
     auto enclosure = state.sum.enclosure();
     if (options.divide)
       enclosure = enclosure.divided_by(greater_of(state.count, F64(options.empty_is_zero)));
     if (options.root) enclosure = enclosure.root();
-    const auto result = enclosure.round(options.format);
-    return {{result.value}, result.certain};
+    const auto [value, certain] = enclosure.round(options.format);
+    Finished<Output, ExactSum::kOutputs> result{{value}, certain};
+    if constexpr (Term::kHasUnit) {
+      if (!options.wants_parts) return result;
+      // Any unit but 1 is rare, and left to the slow path. Zero is the same in all.
+      const auto unit = cast<Output>(unit_of_result(cast<double>(value), options.format));
+      result = {{value, value, unit}, certain & ((unit == Output(1)) | (value == Output(0)))};
+    }
+    return result;
   }
 
  private:

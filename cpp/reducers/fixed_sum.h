@@ -9,18 +9,64 @@ namespace jaxreduce::inline JR_TARGET {
 template <class Term>
 using ExactOutput = std::conditional_t<Term::kNarrow, float, double>;
 
+// What the two paths of an exact sum have in common.
 template <class Term>
-struct FixedSum : Reducer<typename Term::Input, double, ExactOutput<Term>> {
-  using Output = ExactOutput<Term>;
-  using Sum = FixedPoint<Term::kLowest, Term::kHighest>;
+struct ExactReducer : Reducer<typename Term::Input, double, ExactOutput<Term>> {
   static constexpr int kOperands = Term::kOperands;
-  static constexpr int kMinBlock = kMaxBlock;
+  static constexpr int kOutputs = Term::kHasUnit ? 3 : 1;
+  static constexpr const char* kOutputNames = Term::kHasUnit ? "value scaled unit" : "value";
+};
 
-  struct State {
-    Sum finite;
-    F64 special;  // the sum of the infinities and NaNs
-    F64 count;
-  };
+// The state of the slow path. Terms of one range share its code, which is long.
+template <int kLowest, int kHighest>
+struct FixedTotal {
+  FixedPoint<kLowest, kHighest> finite;
+  F64 special;  // the sum of the infinities and NaNs
+  F64 count;
+
+  template <Form kForm, bool kNarrow>
+  JR_OUTLINE void add(const Parts& term) {
+    constexpr bool kProduct = kForm == Form::kProduct;
+    const auto ordinary = is_finite(term.a) & is_finite(term.b);
+    special = select(ordinary, special, special + (kProduct ? term.a * term.b : term.a));
+    const F64 a = select(ordinary, term.a, 0.0), b = select(ordinary, term.b, 0.0);
+    if constexpr (kProduct && !kNarrow) {
+      finite.add_product(a, b);
+    } else {
+      finite.add(kProduct ? a * b : a);
+      if constexpr (kForm == Form::kSum) finite.add(b);
+    }
+  }
+
+  JR_OUTLINE void merge(const FixedTotal& other) {
+    finite.merge(other.finite);
+    special = special + other.special;
+    count = count + other.count;
+  }
+
+  // The result in a unit that is a power of two.
+  JR_OUTLINE F64 rounded(const Options& options, int live_lanes, const F64& unit) const {
+    auto size = finite;
+    const I64 sign = size.take_sign();
+    F64 result(0);
+    for (int at = 0; at < live_lanes; ++at) {
+      LongFloat value = size.leading_bits(at);
+      if (value.mantissa == 0) continue;
+      if (options.divide) value.divide(uint64_t(clamp(lane(count, at), 1, 0x1p53)));
+      if (options.root) value.take_root();
+      value.exponent -= int(bits_of(lane(unit, at)) >> 52) - 1023;
+      set_lane(result, at, value.round(options.format));
+    }
+    result = select(special == 0.0, with_sign_of(result, reinterpret<double>(sign)), special);
+    return options.divide && !options.empty_is_zero ? select(count > 0.0, result, kNan) : result;
+  }
+};
+
+template <class Term>
+struct FixedSum : ExactReducer<Term> {
+  using Output = ExactOutput<Term>;
+  using State = FixedTotal<Term::kLowest, Term::kHighest>;
+  static constexpr int kMinBlock = kMaxBlock;
 
   JR_INLINE static State identity() { return {}; }
 
@@ -30,51 +76,29 @@ struct FixedSum : Reducer<typename Term::Input, double, ExactOutput<Term>> {
     if constexpr (kLanes > 1) {
       if (fold_in_slices(state, block)) return;
     }
-    state.count = state.count +
-                  block.for_each([&](int i) JR_LAMBDA { add_term(state, Term::read(block, i)); });
+    state.count = state.count + block.for_each([&](int i) JR_LAMBDA {
+      state.template add<Term::kForm, Term::kNarrow>(Term::read(block, i));
+    });
   }
 
-  JR_INLINE static void merge(State& state, const State& other) {
-    state.finite.merge(other.finite);
-    state.special = state.special + other.special;
-    state.count = state.count + other.count;
-  }
+  JR_INLINE static void merge(State& state, const State& other) { state.merge(other); }
 
-  JR_INLINE static Finished<Output, 1> finish(const State& state, const Options& options,
-                                              int live_lanes) {
-    Sum size = state.finite;
-    const I64 sign = size.take_sign();
-    F64 result(0);
-    for (int at = 0; at < live_lanes; ++at) {
-      LongFloat value = size.leading_bits(at);
-      if (value.mantissa == 0) continue;
-      if (options.divide) value.divide(uint64_t(clamp(lane(state.count, at), 1, 0x1p53)));
-      if (options.root) value.take_root();
-      set_lane(result, at, value.round(options.format));
+  JR_INLINE static auto finish(const State& state, const Options& options, int live_lanes) {
+    const F64 value = state.rounded(options, live_lanes, F64(1));
+    Finished<Output, FixedSum::kOutputs> result{{cast<Output>(value)}};
+    if constexpr (Term::kHasUnit) {
+      if (!options.wants_parts) return result;
+      const F64 unit = unit_of_result(value, options.format);
+      result.values[1] = cast<Output>(state.rounded(options, live_lanes, unit));
+      result.values[2] = cast<Output>(unit);
     }
-    result = select(state.special == 0.0, with_sign_of(result, reinterpret<double>(sign)),
-                    state.special);
-    if (options.divide && !options.empty_is_zero) result = select(state.count > 0.0, result, kNan);
-    return {{cast<Output>(result)}};
+    return result;
   }
 
  private:
   static constexpr bool kProduct = Term::kForm == Form::kProduct;
   static constexpr int kDoublesPerTerm =
       Term::kForm == Form::kSum || (kProduct && !Term::kNarrow) ? 2 : 1;
-
-  JR_OUTLINE static void add_term(State& state, const Parts& term) {
-    const auto finite = is_finite(term.a) & is_finite(term.b);
-    state.special =
-        select(finite, state.special, state.special + (kProduct ? term.a * term.b : term.a));
-    const F64 a = select(finite, term.a, 0.0), b = select(finite, term.b, 0.0);
-    if constexpr (kProduct && !Term::kNarrow) {
-      state.finite.add_product(a, b);
-    } else {
-      state.finite.add(kProduct ? a * b : a);
-      if constexpr (Term::kForm == Form::kSum) state.finite.add(b);
-    }
-  }
 
   // The quicker way on vectors, unless the block holds a term that doubles cannot slice.
   template <class Block>

@@ -64,6 +64,7 @@ struct ScaledExponentials {
 template <class T>
 struct LogSumExp : Reducer<T> {
   static constexpr int kOutputs = 4;
+  static constexpr const char* kOutputNames = "value peak scaled_sum log_sum";
   static constexpr int kMinBlock = 16;
   using V = Lanes<T>;
   using State = ScaledExponentials<T>;
@@ -118,6 +119,7 @@ template <class T>
 struct WeightedLogSumExp : Reducer<T> {
   static constexpr int kOperands = 2;
   static constexpr int kOutputs = 5;
+  static constexpr const char* kOutputNames = "value peak scaled_sum log_sum exponent";
   static constexpr int kMinBlock = 16;
   using V = Lanes<T>;
   using Scaled = ScaledExponentials<T>;

@@ -18,12 +18,13 @@ void register_norm(Registrar r) {
   using enum IntegerTerm;
   r.template add<IntegerSum<int32_t, kMagnitude>, IntegerSum<int64_t, kMagnitude>>("l1_norm");
   r.template add<IntegerSum<int32_t, kSquare>, IntegerSum<int64_t, kSquare>>("sum_squares");
-  r.template add<ScaledPowerSum<Modulus>>("complex_l1_norm", {.complex = Complex::kAsPair});
+  r.template add<ScaledPowerSum<Modulus>>("l1_norm", {.complex = Complex::kAsPair});
   r.template add<Squares32, Squares64>("sum_squares", {.complex = kBoth});
   r.template add<Squares32, Squares64>("l2_norm", {.complex = kBoth, .root = true});
   r.template add<SplitNorm>("split_norm", {.complex = kBoth});
+  r.template add<SplitNorm>("scaled_norm", {.complex = kBoth, .rescale = true});
   r.template add<NarrowPowerSum<Cubed>, ScaledPowerSum<Cubed>>("l3_norm", {.root = true});
-  r.template add<ScaledPowerSum<CubedModulus>>("complex_l3_norm",
+  r.template add<ScaledPowerSum<CubedModulus>>("l3_norm",
                                                {.complex = Complex::kAsPair, .root = true});
   r.template add<ExactSum<Product<float>>, ExactSum<Product<double>>>("dot", {.complex = kBoth});
   r.template add<IntegerSum<int32_t, kProduct>, IntegerSum<int64_t, kProduct>>("dot");

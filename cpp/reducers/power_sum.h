@@ -71,18 +71,34 @@ JR_INLINE F64 times_power(F64 x, F64 unit) {
   return x;
 }
 
+// A result, and the same in its unit. See unit_of_result.
+template <class T>
+JR_INLINE Finished<T, 3> with_unit(F64 value, const Options& options) {
+  if (!options.wants_parts) return {{cast<T>(value)}};
+  const F64 unit = unit_of_result(value, options.format);
+  return {{cast<T>(value), cast<T>(value * reciprocal_bound(unit)), cast<T>(unit)}};
+}
+
 // Divides `total`, a sum of powers of numbers in `unit`s, and takes its root, as the options say.
 template <int kDegree>
-JR_INLINE F64 finish_power(Wide total, F64 unit, F64 count, const Options& options) {
-  const F64 value =
-      rounded(options.divide ? quotient(total, degrees_of_freedom(count, options)) : total);
-  return options.root ? root_of_degree<kDegree>(value) * unit : times_power<kDegree>(value, unit);
+JR_INLINE Finished<double, 3> finish_power(Wide total, F64 unit, F64 count,
+                                           const Options& options) {
+  F64 size = rounded(options.divide ? quotient(total, degrees_of_freedom(count, options)) : total);
+  if (options.root) size = root_of_degree<kDegree>(size);
+  const auto restored = [&](F64 x) JR_LAMBDA {
+    return options.root ? x * unit : times_power<kDegree>(x, unit);
+  };
+  Finished<double, 3> result = with_unit<double>(restored(size), options);
+  if (options.wants_parts) result.values[1] = restored(size * reciprocal_bound(result.values[2]));
+  return result;
 }
 
 // For floats, whose cubes a double holds with precision and range to spare.
 template <class Power>
 struct NarrowPowerSum : Reducer<float, double> {
   static constexpr int kOperands = Power::kOperands;
+  static constexpr int kOutputs = 3;
+  static constexpr const char* kOutputNames = "value scaled unit";
 
   struct State {
     F64 total;
@@ -104,23 +120,25 @@ struct NarrowPowerSum : Reducer<float, double> {
     state = {state.total + other.total, state.count + other.count};
   }
 
-  JR_INLINE static Finished<float, 1> finish(const State& state, const Options& options, int) {
+  JR_INLINE static Finished<float, 3> finish(const State& state, const Options& options, int) {
     F64 value = state.total;
     if (options.divide) value = value / degrees_of_freedom(state.count, options);
-    return {{cast<float>(options.root ? root_of_degree<Power::kDegree>(value) : value)}};
+    return with_unit<float>(options.root ? root_of_degree<Power::kDegree>(value) : value, options);
   }
 };
 
 // Two floats whose squares add up to the sum of squares, to twice their precision. The norm of many
 // arrays is then the norm of these pairs, with no error from rounding the parts.
 struct SplitNorm : NarrowPowerSum<Squared> {
-  static constexpr int kOutputs = 2;
+  static constexpr const char* kOutputNames = "scaled rest unit";
 
-  JR_INLINE static Finished<float, 2> finish(const State& state, const Options&, int) {
-    const F64 below = square_root(state.total) * (1 - 0x1p-23) - 0x1p-149;
-    const F32 head = cast<float>(greater_of(F64(0), below));
-    const F64 rest = state.total - cast<double>(head) * cast<double>(head);
-    return {{head, cast<float>(square_root(greater_of(rest, F64(0))))}};
+  JR_INLINE static Finished<float, 3> finish(const State& state, const Options& options, int) {
+    const F64 norm = square_root(state.total);
+    const F64 unit = options.rescale ? unit_of_result(norm, options.format) : F64(1);
+    const F64 inverse = reciprocal_bound(unit);
+    const F32 head = cast<float>(greater_of(F64(0), norm * inverse * (1 - 0x1p-23) - 0x1p-149));
+    const F64 rest = state.total * inverse * inverse - cast<double>(head) * cast<double>(head);
+    return {{head, cast<float>(square_root(greater_of(rest, F64(0)))), cast<float>(unit)}};
   }
 };
 
@@ -128,6 +146,8 @@ struct SplitNorm : NarrowPowerSum<Squared> {
 template <class Power>
 struct ScaledPowerSum : Reducer<double> {
   static constexpr int kOperands = Power::kOperands;
+  static constexpr int kOutputs = 3;
+  static constexpr const char* kOutputNames = "value scaled unit";
   static constexpr int kMinBlock = 16;
 
   struct State {
@@ -162,8 +182,8 @@ struct ScaledPowerSum : Reducer<double> {
     state.count = state.count + other.count;
   }
 
-  JR_INLINE static Finished<double, 1> finish(const State& state, const Options& options, int) {
-    return {{finish_power<Power::kDegree>(state.total, state.unit, state.count, options)}};
+  JR_INLINE static Finished<double, 3> finish(const State& state, const Options& options, int) {
+    return finish_power<Power::kDegree>(state.total, state.unit, state.count, options);
   }
 
  private:

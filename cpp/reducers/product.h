@@ -13,6 +13,7 @@ JR_INLINE F64 assemble(F64 mantissa, F64 exponent) {
 
 struct NarrowProduct : Reducer<float, double> {
   static constexpr int kOutputs = 3;
+  static constexpr const char* kOutputNames = "value mantissa exponent";
   // So many floats, subnormal or huge, multiply to a normal double.
   static constexpr int kRun = 6;
 
@@ -46,6 +47,7 @@ struct NarrowProduct : Reducer<float, double> {
 // Without the tail, the rounding errors of 10^8 factors add up to a thousand ulps.
 struct WideProduct : Reducer<double> {
   static constexpr int kOutputs = 3;
+  static constexpr const char* kOutputNames = "value mantissa exponent";
 
   struct State {
     Wide mantissa;
@@ -80,10 +82,10 @@ struct WideProduct : Reducer<double> {
   }
 };
 
-// Gives the two parts of the result, the two of the mantissa, and the exponent.
 struct ComplexProduct : Reducer<double> {
   static constexpr int kOperands = 2;
   static constexpr int kOutputs = 5;
+  static constexpr const char* kOutputNames = "value value mantissa mantissa exponent";
 
   struct State {
     Wide re;
@@ -159,7 +161,7 @@ template <class Registrar>
 void register_product(Registrar r) {
   r.template add<NarrowProduct, WideProduct, IntegerProduct<int32_t>, IntegerProduct<int64_t>>(
       "prod");
-  r.template add<ComplexProduct>("complex_prod", {.complex = Complex::kAsPair});
+  r.template add<ComplexProduct>("prod", {.complex = Complex::kAsPair});
 }
 
 }  // namespace jaxreduce::inline JR_TARGET

@@ -62,6 +62,8 @@ struct Extreme : Reducer<T> {
 template <class T>
 struct ExtremePosition : Reducer<T, int64_t, int64_t> {
   static constexpr int kOutputs = 2;
+  static constexpr const char* kOutputNames = "value key";
+  static constexpr bool kPositional = true;
   static constexpr int kMinBlock = 16;
   using Int = IntOf<T>;
   using Key = Lanes<Int>;
@@ -119,20 +121,20 @@ struct Logical : Reducer<int32_t> {
 };
 
 template <template <class> class Selection, class Registrar>
-void register_selection(Registrar r, const char* name, const char* unsigned_name, bool lowest) {
+void register_selection(Registrar r, const char* operation, bool lowest) {
   using Selection32 = Selection<int32_t>;
   using Selection64 = Selection<int64_t>;
-  r.template add<Selection<float>, Selection<double>, Selection32, Selection64>(name,
+  r.template add<Selection<float>, Selection<double>, Selection32, Selection64>(operation,
                                                                                 {.lowest = lowest});
-  r.template add<Selection32, Selection64>(unsigned_name, {.lowest = lowest, .is_unsigned = true});
+  r.template add<Selection32, Selection64>(operation, {.lowest = lowest, .is_unsigned = true});
 }
 
 template <class Registrar>
 void register_select(Registrar r) {
-  register_selection<Extreme>(r, "max", "unsigned_max", false);
-  register_selection<Extreme>(r, "min", "unsigned_min", true);
-  register_selection<ExtremePosition>(r, "argmax", "unsigned_argmax", false);
-  register_selection<ExtremePosition>(r, "argmin", "unsigned_argmin", true);
+  register_selection<Extreme>(r, "max", false);
+  register_selection<Extreme>(r, "min", true);
+  register_selection<ExtremePosition>(r, "argmax", false);
+  register_selection<ExtremePosition>(r, "argmin", true);
   r.template add<Logical>("any", {.complex = Complex::kBothParts, .truth = true});
   r.template add<Logical>("all", {.lowest = true, .truth = true});
 }

@@ -63,13 +63,15 @@ void register_sum(Registrar r) {
   using Unsigned = ExactSum<LongInteger<uint32_t>>;
   constexpr Options kSum{.complex = Complex::kEachPart};
   constexpr Options kMean{.complex = Complex::kEachPart, .divide = true};
-  constexpr Options kMeanOrZero{
-      .complex = Complex::kEachPart, .divide = true, .empty_is_zero = true};
   r.template add<Sum32, Sum64, IntegerSum<int32_t>, IntegerSum<int64_t>>("sum", kSum);
-  r.template add<Sum32, Sum64, Signed>("mean", kMean);
-  r.template add<Unsigned>("unsigned_mean", kMean);
-  r.template add<Sum32, Sum64, Signed>("mean_or_zero", kMeanOrZero);
-  r.template add<Unsigned>("unsigned_mean_or_zero", kMeanOrZero);
+  for (const bool or_zero : {false, true}) {
+    const char* const operation = or_zero ? "mean_or_zero" : "mean";
+    Options options = kMean;
+    options.empty_is_zero = or_zero;
+    r.template add<Sum32, Sum64, Signed>(operation, options);
+    options.is_unsigned = true;
+    r.template add<Unsigned>(operation, options);
+  }
   r.template add<CascadeSum<float>, CascadeSum<double>>("cascade_sum", kSum);
   r.template add<CascadeSum<float>, CascadeSum<double>>("cascade_mean", kMean);
   r.template add<IntegerSum<int32_t>, IntegerSum<int64_t>>("count_nonzero", {.truth = true});

@@ -20,6 +20,9 @@ struct Term {
   // A double holds a product of floats, and sums of them cannot overflow it.
   static constexpr bool kNarrow = std::is_same_v<T, float>;
 
+  // Whether the sum's root is wanted in its unit too. See unit_of_result.
+  static constexpr bool kHasUnit = false;
+
   // Terms are multiples of 2^kLowest, and less than 2^kHighest.
   static constexpr int kFactors = kForm == Form::kProduct ? 2 : 1;
   static constexpr int kLowest = kFactors * (kNarrow ? -149 : kIsFloat<T> ? -1074 : 0);
@@ -44,6 +47,8 @@ struct Magnitude : Term<T, Form::kSingle> {
 
 template <class T>
 struct Square : Term<T, Form::kProduct> {
+  static constexpr bool kHasUnit = true;
+
   template <class Block>
   JR_INLINE static Parts read(const Block& block, int i) {
     const F64 x = block.wide(i, 0);

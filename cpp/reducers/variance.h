@@ -1,5 +1,6 @@
 // Variance in one read. Deviations are taken from a center that follows the mean block by block.
-// The outputs are the result, what it was divided by, and for each part the mean and its residual.
+// The outputs are the result, what it was divided by, the mean, what rounding took from the mean,
+// and the result in its unit.
 #pragma once
 
 #include "reducers/power_sum.h"
@@ -8,7 +9,8 @@ namespace jaxreduce::inline JR_TARGET {
 
 // For floats. A double has the digits to lose on a block whose center is far from its mean.
 struct NarrowVariance : Reducer<float, double> {
-  static constexpr int kOutputs = 4;
+  static constexpr int kOutputs = 6;
+  static constexpr const char* kOutputNames = "value degrees mean residual scaled unit";
   static constexpr int kMinBlock = 16;
 
   struct State {
@@ -48,18 +50,21 @@ struct NarrowVariance : Reducer<float, double> {
              state.squares + other.squares};
   }
 
-  JR_INLINE static Finished<float, 4> finish(const State& state, const Options& options, int) {
+  JR_INLINE static Finished<float, 6> finish(const State& state, const Options& options, int) {
     const F64 inverse = F64(1) / state.count;
     const F64 offset = state.sum * inverse;
     const F64 spread = greater_of(F64(0), state.squares - state.sum * offset);
     const F64 degrees = degrees_of_freedom(state.count, options);
     const F64 variance = options.ddof == 0 ? spread * inverse : spread / degrees;
-    Finished<float, 4> result{{cast<float>(options.root ? square_root(variance) : variance)}};
+    const auto sized = with_unit<float>(options.root ? square_root(variance) : variance, options);
+    Finished<float, 6> result{{sized.values[0]}};
     if (options.wants_parts) {
       const F32 mean = cast<float>(state.center + offset);
       result.values[1] = cast<float>(degrees);
       result.values[2] = mean;
       result.values[3] = cast<float>((state.center - cast<double>(mean)) + offset);
+      result.values[4] = sized.values[1];
+      result.values[5] = sized.values[2];
     }
     return result;
   }
@@ -116,7 +121,7 @@ struct WideMoments {
     });
   }
 
-  JR_INLINE void merge(WideMoments other) {
+  JR_OUTLINE void merge(WideMoments other) {
     rescale(greater_of(unit, other.unit));
     other.rescale(unit);
     include(other.count, other.sum);
@@ -154,7 +159,10 @@ struct WideMoments {
 template <int kParts>
 struct WideVariance : Reducer<double> {
   static constexpr int kOperands = kParts;
-  static constexpr int kOutputs = 2 + 2 * kParts;
+  static constexpr int kOutputs = 4 + 2 * kParts;
+  static constexpr const char* kOutputNames =
+      kParts == 1 ? NarrowVariance::kOutputNames
+                  : "value degrees mean residual mean residual scaled unit";
   static constexpr int kMinBlock = 16;
 
   struct State {
@@ -198,7 +206,10 @@ struct WideVariance : Reducer<double> {
       result.values[2 + 2 * p] = select(count > 0.0, part.center * part.unit, kNan);
       result.values[3 + 2 * p] = residual * part.unit;
     }
-    result.values[0] = finish_power<2>(spread, unit, count, options);
+    const auto sized = finish_power<2>(spread, unit, count, options);
+    result.values[0] = sized.values[0];
+    result.values[kOutputs - 2] = sized.values[1];
+    result.values[kOutputs - 1] = sized.values[2];
     result.values[1] = degrees_of_freedom(count, options);
     return result;
   }
@@ -209,8 +220,8 @@ void register_variance(Registrar r) {
   constexpr Complex kPair = Complex::kAsPair;
   r.template add<NarrowVariance, WideVariance<1>>("var", {.divide = true});
   r.template add<NarrowVariance, WideVariance<1>>("std", {.divide = true, .root = true});
-  r.template add<WideVariance<2>>("complex_var", {.complex = kPair, .divide = true});
-  r.template add<WideVariance<2>>("complex_std", {.complex = kPair, .divide = true, .root = true});
+  r.template add<WideVariance<2>>("var", {.complex = kPair, .divide = true});
+  r.template add<WideVariance<2>>("std", {.complex = kPair, .divide = true, .root = true});
 }
 
 }  // namespace jaxreduce::inline JR_TARGET

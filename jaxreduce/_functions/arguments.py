@@ -1,5 +1,6 @@
 """Checks and normalises the arguments of public functions. `name` is the function's, for errors."""
 
+import dataclasses
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -10,19 +11,22 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxreduce import _dtypes
-from jaxreduce._dtypes import DType
-from jaxreduce._view import view
+from jaxreduce._kernels import dtypes
+from jaxreduce._kernels.call import Axes
+from jaxreduce._kernels.dtypes import DType
+from jaxreduce._lowering.specs import shard_alike
+from jaxreduce._primitives.elementwise import loadable
+from jaxreduce._primitives.groups import Along
+from jaxreduce._primitives.view import view
 
 Axis = int | Sequence[int] | None
-Axes = tuple[int, ...]
 
 
 def _check_supported(name: str, argument: str, dtype: DType) -> None:
-    if dtype not in _dtypes.SUPPORTED:
+    if dtype not in dtypes.SUPPORTED:
         raise TypeError(
-            f"jr.{name}: `{argument}` has the unsupported dtype {dtype}. Convert it to bool, an "
-            "integer type of 8 to 64 bits, float16, bfloat16, float32, float64 or a complex type."
+            f"jr.{name}: `{argument}` has the unsupported dtype {dtype}. Convert it to bool, or "
+            "to one of JAX's integer, floating-point or complex types."
         )
 
 
@@ -42,6 +46,13 @@ def array(name: str, value: Any, argument: str = "a") -> Array:
     return value
 
 
+def integers(name: str, value: Any, argument: str) -> Array:
+    ids = array(name, value, argument)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(f"jr.{name}: `{argument}` has dtype {ids.dtype}. Pass integers.")
+    return ids.astype(dtypes.native(ids.dtype))
+
+
 def dtype(name: str, value: DTypeLike | None, default: DType) -> DType:
     if value is None:
         return default
@@ -53,7 +64,11 @@ def dtype(name: str, value: DTypeLike | None, default: DType) -> DType:
         ) from error
     _check_supported(name, "dtype", requested)
     # This warns, as jax.numpy does, when x64 is off and the dtype has to shrink.
-    return jax.eval_shape(lambda: jnp.zeros((), value)).dtype
+    return (
+        requested
+        if requested == jax.dtypes.canonicalize_dtype(requested)
+        else jnp.zeros((), value).dtype
+    )
 
 
 def no_out(name: str, out: object) -> None:
@@ -93,15 +108,18 @@ def one_axis(name: str, axis: Any, rank: int, argument: str = "axis") -> int:
     return index % rank
 
 
-def axes(name: str, axis: Any, rank: int) -> Axes:
-    """The axes in increasing order."""
+def listed_axes(name: str, axis: Any, rank: int) -> list[int]:
     if static(name, "axis", axis) is None:
-        return tuple(range(rank))
+        return list(range(rank))
     listed = axis if isinstance(axis, Sequence) or np.ndim(axis) > 0 else [axis]
-    found = sorted(one_axis(name, entry, rank) for entry in listed)
+    found = [one_axis(name, entry, rank) for entry in listed]
     if len(set(found)) < len(found):
         raise ValueError(f"jr.{name}: `axis` has a duplicate value in {axis}. Name each axis once.")
-    return tuple(found)
+    return found
+
+
+def axes(name: str, axis: Any, rank: int) -> Axes:
+    return tuple(sorted(listed_axes(name, axis, rank)))
 
 
 def with_rank(x: Array, rank: int) -> Array:
@@ -116,12 +134,6 @@ def broadcast_shape(name: str, **operands: Array) -> tuple[int, ...]:
         raise ValueError(
             f"jr.{name}: {shapes} do not broadcast. Make their trailing dimensions equal, or 1."
         ) from error
-
-
-def aligned(name: str, **operands: Array) -> list[Array]:
-    """The operands at one rank. They are not broadcast: the kernels do that."""
-    rank = len(broadcast_shape(name, **operands))
-    return [with_rank(x, rank) for x in operands.values()]
 
 
 def mask(name: str, where: ArrayLike | None, **operands: Array) -> Array | None:
@@ -142,13 +154,44 @@ def mask(name: str, where: ArrayLike | None, **operands: Array) -> Array | None:
     return with_rank(where, rank)
 
 
+def operands(
+    name: str, axis: Axis, where: ArrayLike | None, **given: Array
+) -> tuple[Along, list[Array]]:
+    """The operands at one rank and one sharding. They are not broadcast: the kernels do that."""
+    rank = len(broadcast_shape(name, **given))
+    reduced, kept = axes(name, axis, rank), mask(name, where, **given)
+    arrays = [with_rank(x, rank) for x in given.values()]
+    if kept is None:
+        return Along(reduced), shard_alike(arrays)
+    *arrays, kept = shard_alike([*arrays, kept])
+    return Along(reduced, kept), arrays
+
+
 def terms(
     name: str, a: ArrayLike, axis: Axis, where: ArrayLike | None, out: object = None
-) -> tuple[Array, Axes, Array | None]:
+) -> tuple[Along, Array]:
     """The arguments that nearly every reduction has."""
     no_out(name, out)
-    x = array(name, a)
-    return x, axes(name, axis, x.ndim), mask(name, where, a=x)
+    groups, (x,) = operands(name, axis, where, a=array(name, a))
+    return groups, x
+
+
+def without_nan(groups: Along, x: Array, dtype: DType) -> Along:
+    """The groups without the NaNs of `x`, for a kernel that reads it as `dtype`."""
+    if not dtypes.is_inexact(x.dtype):
+        return groups
+    # A kernel skips what is NaN after conversion, and part by part.
+    if (
+        dtypes.is_complex(x.dtype)
+        or not jnp.issubdtype(dtype, jnp.floating)
+        or dtype in dtypes.NARROW
+    ):
+        return groups.only(~jnp.isnan(x))
+    return dataclasses.replace(groups, skip_nan=True)
+
+
+def squeeze(result: Array, groups: Along, keepdims: bool | None) -> Array:
+    return result if keepdims or not groups.axes else lax.squeeze(result, groups.axes)
 
 
 def initial(name: str, value: ArrayLike | None, target: DType, rank: int) -> Array | None:
@@ -162,5 +205,5 @@ def initial(name: str, value: ArrayLike | None, target: DType, rank: int) -> Arr
             f"jr.{name}: `initial` must be a scalar, but has shape {x.shape}. "
             "Use jax.vmap to give each output its own."
         )
-    x = _dtypes.loadable(x, target) if _dtypes.is_inexact(target) else x.astype(target)
+    x = loadable(x, target) if dtypes.is_inexact(target) else x.astype(target)
     return with_rank(x, rank)

@@ -1,5 +1,6 @@
 """Sums and means."""
 
+import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -8,13 +9,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxreduce import _arguments, _dtypes, _linear, _logical
-from jaxreduce._arguments import Axes, Axis
-from jaxreduce._call import Call, Operands
-from jaxreduce._dtypes import DType
-from jaxreduce._elementwise import both
-from jaxreduce._linear import sum_p
-from jaxreduce._primitive import squeeze
+from jaxreduce import _compat
+from jaxreduce._functions import arguments
+from jaxreduce._functions.arguments import Axis, squeeze
+from jaxreduce._functions.boundary import public
+from jaxreduce._kernels import dtypes
+from jaxreduce._kernels.call import Operands
+from jaxreduce._kernels.catalogue import find
+from jaxreduce._kernels.dtypes import DType
+from jaxreduce._primitives import linear, logical
+from jaxreduce._primitives.elementwise import (
+    converted,
+    loadable,
+)
+from jaxreduce._primitives.groups import Along
+from jaxreduce._primitives.linear import sum_p
+from jaxreduce._primitives.sums import mean_kernel
 
 AxisName = Hashable | Sequence[Hashable]
 
@@ -36,48 +46,42 @@ def device_axes(name: str, axis_name: AxisName | None) -> tuple[Hashable, ...]:
     return names
 
 
-def without_nan(x: Array, dtype: DType, mask: Array | None) -> tuple[Array | None, bool]:
-    """The mask and the `skip_nan` with which a kernel skips the NaNs of `x`, read as `dtype`."""
-    if not _dtypes.is_inexact(x.dtype):
-        return mask, False
-    if _dtypes.is_complex(x.dtype) or not jnp.issubdtype(dtype, jnp.floating):
-        return both(mask, ~jnp.isnan(x)), False
-    return mask, True
+def _over_devices(name: str, groups: Along, axis_name: AxisName | None) -> Along:
+    return dataclasses.replace(groups, devices=device_axes(name, axis_name))
 
 
 def _add_up(
     name: str,
+    operation: str,
+    groups: Along,
     x: Array,
-    axes: Axes,
-    mask: Array | None,
     dtype: DType,
     *,
-    exact: bool,
+    exact: bool = True,
     initial: ArrayLike | None = None,
-    axis_name: AxisName | None = None,
 ) -> Array:
-    """What all four functions share. The result keeps the reduced axes."""
-    op = name.removeprefix("nan")
-    devices = device_axes(name, axis_name)
-    start = _arguments.initial(name, initial, dtype, x.ndim)
+    """A `sum` or a `mean`. The result keeps the reduced axes."""
+    start = arguments.initial(name, initial, dtype, x.ndim)
     imaginary: ArrayLike | None = None
-    if _dtypes.is_complex(dtype) and not _dtypes.is_complex(x.dtype):
-        dtype = _dtypes.real_of(dtype)
+    if dtypes.is_complex(dtype) and not dtypes.is_complex(x.dtype):
+        dtype = dtypes.real_of(dtype)
         start, imaginary = (None, 0) if start is None else (start.real, start.imag)
 
-    mask, skip_nan = (mask, False) if op == name else without_nan(x, dtype, mask)
     if dtype.kind == "b":
-        truth = _logical.truth("any", x, axes, mask, devices)
+        truth = logical.any_of(groups, x)
         return truth if start is None else truth | start
-    if not _arguments.static(name, "exact", exact) and _dtypes.is_inexact(dtype):
-        op = f"cascade_{op}"
-    call = Call(op, _dtypes.term_type(dtype), axes, (dtype,), skip_nan, devices=devices)
-    result = sum_p(call, Operands(_dtypes.loadable(x, dtype), mask=mask, initial=start))
+    if not arguments.static(name, "exact", exact) and dtypes.is_inexact(dtype):
+        operation = f"cascade_{operation}"
+    kernel = find(operation, dtype)
+    result = groups.reduce(sum_p, kernel, {"value": dtype}, loadable(x, dtype), initial=start)[
+        "value"
+    ]
     if imaginary is None:
         return result
-    return lax.complex(result, jnp.zeros_like(result) + jnp.asarray(imaginary, dtype))
+    return lax.complex(result, jnp.zeros_like(result) + converted(jnp.asarray(imaginary), dtype))
 
 
+@public(additive=True)
 def sum(
     a: ArrayLike,
     axis: Axis = None,
@@ -88,6 +92,8 @@ def sum(
     where: ArrayLike | None = None,
     promote_integers: bool = True,
     *,
+    out_sharding: Any = None,
+    reduction_order: Any = None,
     exact: bool = True,
     axis_name: AxisName | None = None,
 ) -> Array:
@@ -95,21 +101,22 @@ def sum(
 
     `exact=False` selects a cascade sum, which repeats from run to run and promises no more.
     `axis_name` names axes of a `shard_map`, `pmap` or `vmap` to sum over in the same rounding.
+    `reduction_order` has no effect, since every order gives the same exact sum.
 
     >>> print(jr.sum(jnp.array([3e8, 1.0, -3e8])))
     1.0
     """
-    x, axes, mask = _arguments.terms("sum", a, axis, where, out)
+    groups, x = arguments.terms("sum", a, axis, where, out)
     default = (
-        _dtypes.promote_integers(x.dtype) if promote_integers or x.dtype.kind == "b" else x.dtype
+        dtypes.promote_integers(x.dtype) if promote_integers or x.dtype.kind == "b" else x.dtype
     )
-    result_dtype = _arguments.dtype("sum", dtype, default)
-    result = _add_up(
-        "sum", x, axes, mask, result_dtype, exact=exact, initial=initial, axis_name=axis_name
-    )
-    return squeeze(result, axes, keepdims)
+    result_dtype = arguments.dtype("sum", dtype, default)
+    groups = _over_devices("sum", groups, axis_name)
+    result = _add_up("sum", "sum", groups, x, result_dtype, exact=exact, initial=initial)
+    return squeeze(result, groups, keepdims)
 
 
+@public()
 def nansum(
     a: ArrayLike,
     axis: Axis = None,
@@ -126,50 +133,33 @@ def nansum(
     >>> print(jr.nansum(jnp.array([3e8, jnp.nan, 1.0, -3e8])))
     1.0
     """
-    x, axes, mask = _arguments.terms("nansum", a, axis, where, out)
-    result_dtype = _arguments.dtype("nansum", dtype, _dtypes.promote_integers(x.dtype))
-    result = _add_up("nansum", x, axes, mask, result_dtype, exact=exact, initial=initial)
-    return squeeze(result, axes, keepdims)
+    groups, x = arguments.terms("nansum", a, axis, where, out)
+    result_dtype = arguments.dtype("nansum", dtype, dtypes.promote_integers(x.dtype))
+    groups = arguments.without_nan(groups, x, result_dtype)
+    result = _add_up("nansum", "sum", groups, x, result_dtype, exact=exact, initial=initial)
+    return squeeze(result, groups, keepdims)
 
 
-def integer_mean_kernel(dtype: DType) -> tuple[str, str]:
-    """The `op` and the `terms` that hold every integer of `dtype` exactly."""
-    if dtype.itemsize < 8:
-        return "mean", "f32" if dtype.itemsize < 4 else "f64"
-    return "unsigned_mean" if _dtypes.is_unsigned(dtype) else "mean", "i64"
-
-
-def _mean(
-    name: str,
-    terms: tuple[Array, Axes, Array | None],
-    dtype: DTypeLike | None,
-    keepdims: bool,
-    exact: bool = True,
-    axis_name: AxisName | None = None,
+def mean_of(
+    name: str, groups: Along, x: Array, dtype: DTypeLike | None = None, exact: bool = True
 ) -> Array:
-    x, axes, mask = terms
-    result_dtype = _arguments.dtype(name, dtype, _dtypes.inexact_of(x.dtype))
-    devices = device_axes(name, axis_name)
-    if dtype is None and not _dtypes.is_inexact(x.dtype):
-        call = Call(*integer_mean_kernel(x.dtype), axes, (result_dtype,), devices=devices)
-        return sum_p(call, Operands(x, mask=mask), keepdims)
-    if _dtypes.is_inexact(result_dtype):
-        result = _add_up(name, x, axes, mask, result_dtype, exact=exact, axis_name=axis_name)
-        return squeeze(result, axes, keepdims)
+    """The result keeps the reduced axes."""
+    result_dtype = arguments.dtype(name, dtype, dtypes.inexact_of(x.dtype))
+    if dtype is None and not dtypes.is_inexact(x.dtype):
+        return groups.reduce(sum_p, mean_kernel("mean", x.dtype), {"value": result_dtype}, x)[
+            "value"
+        ]
+    if dtypes.is_inexact(result_dtype):
+        return _add_up(name, "mean", groups, x, result_dtype, exact=exact)
 
     if result_dtype.kind == "b":
         raise TypeError(f"jr.{name}: `dtype` is bool, which cannot be divided. Pass a number type.")
-    if name == "nanmean":
-        mask, _ = without_nan(x, result_dtype, mask)
-    ones = jnp.ones((1,) * x.ndim, bool)
-    everything = jnp.broadcast_to(ones if mask is None else mask, Operands(x, mask).shape())
-    sums = [
-        _add_up("sum", v, axes, mask, result_dtype, exact=True, axis_name=axis_name)
-        for v in (x, everything)
-    ]
-    return squeeze(lax.div(*sums), axes, keepdims)
+    ones = jnp.ones((1,) * x.ndim, bool) if groups.mask is None else groups.mask
+    everything = jnp.broadcast_to(ones, Operands(x, ones).shape())
+    return lax.div(*(_add_up(name, "sum", groups, v, result_dtype) for v in (x, everything)))
 
 
+@public()
 def mean(
     a: ArrayLike,
     axis: Axis = None,
@@ -186,10 +176,12 @@ def mean(
     >>> print(jr.mean(jnp.array([3e38, 3e38])))
     3e+38
     """
-    terms = _arguments.terms("mean", a, axis, where, out)
-    return _mean("mean", terms, dtype, keepdims, exact, axis_name)
+    groups, x = arguments.terms("mean", a, axis, where, out)
+    result = mean_of("mean", _over_devices("mean", groups, axis_name), x, dtype, exact)
+    return squeeze(result, groups, keepdims)
 
 
+@public()
 def nanmean(
     a: ArrayLike,
     axis: Axis = None,
@@ -203,10 +195,12 @@ def nanmean(
     >>> print(jr.nanmean(jnp.full(100_000, 2, jnp.float16).at[7].set(jnp.nan)))
     2.0
     """
-    return _mean("nanmean", _arguments.terms("nanmean", a, axis, where, out), dtype, keepdims)
+    groups, x = arguments.terms("nanmean", a, axis, where, out)
+    groups = arguments.without_nan(groups, x, arguments.dtype("nanmean", dtype, x.dtype))
+    return squeeze(mean_of("nanmean", groups, x, dtype), groups, keepdims)
 
 
-def _over_devices(reduce: Callable[..., Array], x: Any, axis_name: AxisName) -> Any:
+def _each_leaf(reduce: Callable[..., Array], x: Any, axis_name: AxisName) -> Any:
     return jax.tree.map(lambda leaf: reduce(leaf, axis=(), axis_name=axis_name), x)
 
 
@@ -218,10 +212,10 @@ def psum(x: Any, axis_name: AxisName) -> Any:
     """
 
     def add(leaf: ArrayLike, **options: Any) -> Array:
-        leaf = _arguments.array("psum", leaf, "x")
-        return sum(leaf, dtype=_dtypes.INT32 if leaf.dtype.kind == "b" else leaf.dtype, **options)
+        leaf = arguments.array("psum", leaf, "x")
+        return sum(leaf, dtype=dtypes.INT32 if leaf.dtype.kind == "b" else leaf.dtype, **options)
 
-    return _over_devices(add, x, device_axes("psum", axis_name))
+    return _each_leaf(add, x, device_axes("psum", axis_name))
 
 
 def pmean(x: Any, axis_name: AxisName) -> Any:
@@ -230,9 +224,10 @@ def pmean(x: Any, axis_name: AxisName) -> Any:
     >>> print(jax.vmap(lambda x: jr.pmean(x, "i"), axis_name="i")(jnp.array([3e38, 3e38])))
     [3.e+38 3.e+38]
     """
-    return _over_devices(mean, x, device_axes("pmean", axis_name))
+    return _each_leaf(mean, x, device_axes("pmean", axis_name))
 
 
+@public(stores=False, additive=True)
 def broadcast_to(array: ArrayLike, shape: Any, *, out_sharding: Any = None) -> Array:
     """`jax.numpy.broadcast_to`, whose gradient is our exact `sum`.
 
@@ -240,8 +235,8 @@ def broadcast_to(array: ArrayLike, shape: Any, *, out_sharding: Any = None) -> A
     >>> print(jax.grad(lambda b: jnp.sum(weights * jr.broadcast_to(b, (3,))))(0.0))
     1.0
     """
-    x = _arguments.array("broadcast_to", array, "array")
-    _arguments.static("broadcast_to", "shape", shape)
+    x = arguments.array("broadcast_to", array, "array")
+    arguments.static("broadcast_to", "shape", shape)
     try:
         like = jax.eval_shape(lambda v: jnp.broadcast_to(v, shape, out_sharding=out_sharding), x)
     except ValueError as error:
@@ -249,5 +244,5 @@ def broadcast_to(array: ArrayLike, shape: Any, *, out_sharding: Any = None) -> A
             f"jr.broadcast_to: `array` of shape {x.shape} does not broadcast to `shape` {shape}. "
             "Make its dimensions equal to the trailing ones, or 1."
         ) from error
-    spec = getattr(like.sharding, "spec", None)
-    return _linear.broadcast(_arguments.with_rank(x, like.ndim), like.shape, spec)
+    spec = _compat.partitions(like.sharding.spec) if like.sharding else None
+    return linear.broadcast(arguments.with_rank(x, like.ndim), like.shape, spec)

@@ -5,64 +5,30 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxreduce import _arguments, _dtypes
-from jaxreduce._arguments import Axes, Axis
-from jaxreduce._call import Call, Operands
-from jaxreduce._elementwise import inner, keep, live, ratio, times, widen
-from jaxreduce._linear import count, stretched_axes, sum_p, total
-from jaxreduce._pairwise import distance_p, moment_terms
-from jaxreduce._primitive import Reduction, squeeze
-from jaxreduce._sums import without_nan
-
-
-def _interleave(mean: Array, residual: Any) -> list[Any]:
-    """As the kernels give them: the mean and its residual, part by part."""
-    if _dtypes.is_complex(mean.dtype):
-        return [mean.real, residual, mean.imag, residual]
-    return [mean, residual]
-
-
-def _stand_in(call: Call, operands: Operands) -> list[Array]:
-    x, mask = widen(operands.x, call.dtypes[0]), live(call, operands)
-    terms = jnp.sum(keep(mask, jnp.ones_like(x.real)), call.axes, keepdims=True)
-    mean = times(jnp.sum(keep(mask, x), call.axes, keepdims=True), 1 / terms)
-    squares = jnp.sum(keep(mask, inner(x - mean, x - mean)), call.axes, keepdims=True)
-    degrees = keep(terms > call.ddof, terms - call.ddof, jnp.nan)
-    result = jnp.sqrt(squares / degrees) if call.op.endswith("std") else squares / degrees
-    return [result, degrees, *_interleave(mean, jnp.zeros_like(result))]
-
-
-def _jvp(call: Call, operands: Operands, tangents: Operands) -> Any:
-    dtype, mask = _dtypes.working(call.dtypes[0]), live(call, operands)
-    is_complex = call.op.startswith("complex")
-    wide = call._replace(dtypes=(dtype,) * (6 if is_complex else 4))
-    result, degrees, *center = results = variance_p.bind(wide, operands)
-    mean, residual = (lax.complex(*center[i::2]) if is_complex else center[i] for i in (0, 1))
-    x, dx = widen(operands.x, dtype), widen(tangents.x, dtype)
-
-    # Halved, since a deviation can overflow where the standard deviation does not.
-    defined = degrees > 0
-    counts = defined if mask is None else defined & mask
-    half = (keep(counts, x) * 0.5 - keep(counts, mean) * 0.5) - keep(counts, residual) * 0.5
-    if call.op.endswith("std"):
-        slope = times(ratio(half, keep(defined, result)), 2 / keep(defined, degrees, 1))
-    else:
-        slope = times(half, 4 / keep(defined, degrees, 1))
-    found = [total(inner(slope, dx), call.axes, mask), None]
-    if len(call.dtypes) > 2:
-        averaged = Call("mean", _dtypes.term_type(dtype), call.axes, (dx.dtype,))
-        found += _interleave(sum_p(averaged, Operands(dx, mask=mask)), None)
-    same_dtypes = all(wanted == dtype for wanted in call.dtypes)
-    return results if same_dtypes else variance_p.bind(call, operands), found
-
-
-variance_p = Reduction("variance", _stand_in, _jvp)
+from jaxreduce._functions import arguments
+from jaxreduce._functions.arguments import Axis, squeeze
+from jaxreduce._functions.boundary import public
+from jaxreduce._kernels import dtypes
+from jaxreduce._kernels.call import Operands, Outputs
+from jaxreduce._kernels.catalogue import Kernel, find
+from jaxreduce._kernels.dtypes import DType
+from jaxreduce._lowering.specs import shard_alike
+from jaxreduce._primitives.elementwise import (
+    converted,
+    keep,
+    loadable,
+)
+from jaxreduce._primitives.groups import Along
+from jaxreduce._primitives.linear import stretched_axes
+from jaxreduce._primitives.stored import stored
+from jaxreduce._primitives.variance import degrees_of_freedom, distance, variance
 
 
 def _ddof(name: str, ddof: Any, correction: Any) -> Any:
+    ddof = 0 if ddof is None else ddof
     if correction is not None and not (isinstance(ddof, int) and ddof == 0):
         raise ValueError(
             f"jr.{name}: got both `ddof`={ddof} and `correction`={correction}, which are two names "
@@ -77,58 +43,78 @@ def _ddof(name: str, ddof: Any, correction: Any) -> Any:
     return float(value)
 
 
+def difference_kernel(operation: str, dtype: DType, *operands: Array) -> Kernel:
+    """Large integers would lose their differences if they were read as float32."""
+    large = any(not dtypes.is_inexact(x.dtype) and x.dtype.itemsize >= 4 for x in operands)
+    return find(operation, dtypes.FLOAT64 if large else dtype)
+
+
+def _given_mean(name: str, x: Array, mean: ArrayLike) -> Array:
+    center = arguments.array(name, mean, "mean")
+    if len(arguments.broadcast_shape(name, a=x, mean=center)) > x.ndim:
+        raise ValueError(
+            f"jr.{name}: `mean` of shape {center.shape} has more dimensions than `a` of shape "
+            f"{x.shape}. Compute it with keepdims=True."
+        )
+    return shard_alike([x, arguments.with_rank(center, x.ndim)])[1]
+
+
+def _with_traced_ddof(found: Outputs, size: Array, ddof: Array, root: bool) -> Array:
+    """From the result for 0, which may have overflowed where this one does not."""
+    factor = size / degrees_of_freedom(size, ddof.astype(size.dtype))
+    factor = jnp.sqrt(factor) if root else factor
+    overflowed = jnp.isinf(found["value"])
+    value = jnp.where(overflowed, found["scaled"], found["value"])
+    return stored(value * factor) * keep(overflowed, found["unit"], 1)
+
+
 def _spread(
     name: str,
-    terms: tuple[Array, Axes, Array | None],
+    terms: tuple[Along, Array],
     dtype: DTypeLike | None,
     ddof: Any,
     mean: ArrayLike | None,
-) -> tuple[Array, Array | None]:
-    """The variance or standard deviation and, for mean_var, the mean. Both keep the axes."""
-    x, axes, mask = terms
-    op = name[-3:]
-    wanted = _arguments.dtype(name, dtype, _dtypes.real_of(_dtypes.inexact_of(x.dtype)))
-    if dtype is not None and _dtypes.is_complex(x.dtype) and not _dtypes.is_complex(wanted):
+    *,
+    root: bool = False,
+    skip_nan: bool = False,
+    parts: tuple[str, ...] = (),
+) -> Outputs:
+    """The variance or its root as the `value`, and the `mean` if it is given or among the parts."""
+    groups, x = terms
+    is_complex = dtypes.is_complex(x.dtype)
+    wanted = arguments.dtype(name, dtype, dtypes.real_of(dtypes.inexact_of(x.dtype)))
+    if dtype is not None and is_complex and not dtypes.is_complex(wanted):
         raise ValueError(f"jr.{name}: `dtype` is {wanted}, but `a` is complex. Pass None.")
-    if op == "std" and not _dtypes.is_inexact(wanted):
+    if root and not dtypes.is_inexact(wanted):
         raise ValueError(f"jr.{name}: `dtype` is {wanted}. Pass a floating-point type, or None.")
-    real = _dtypes.real_of(_dtypes.inexact_of(wanted))
-    is_complex = _dtypes.is_complex(x.dtype)
-    read_as = _dtypes.complex_of(real) if is_complex else _dtypes.working(real)
-    mask, skip_nan = without_nan(x, read_as, mask) if name.startswith("nan") else (mask, False)
-    x = _dtypes.loadable(x, read_as)
-    traced = isinstance(ddof, jax.core.Tracer)
-    call = Call(op, moment_terms(x, dtype=real), axes, (real,), skip_nan, 0.0 if traced else ddof)
+    real = dtypes.real_of(dtypes.inexact_of(wanted))
+    read_as = dtypes.complex_of(real) if is_complex else dtypes.working(real)
+    groups = arguments.without_nan(groups, x, read_as) if skip_nan else groups
+    x = loadable(x, read_as)
 
-    center = None
-    if mean is not None:
-        center = _arguments.array(name, mean, "mean")
-        if len(_arguments.broadcast_shape(name, a=x, mean=center)) > x.ndim:
-            raise ValueError(
-                f"jr.{name}: `mean` of shape {center.shape} has more dimensions than `a` of shape "
-                f"{x.shape}. Compute it with keepdims=True."
-            )
-        center = _dtypes.loadable(_arguments.with_rank(center, x.ndim), read_as)
-        result = distance_p(call._replace(op=f"{op}_about"), Operands(x, center, mask))
+    operation, traced = "std" if root else "var", isinstance(ddof, jax.core.Tracer)
+    options = (
+        {"ddof": 0.0, "dtype": dtypes.working(real)} if traced else {"ddof": ddof, "dtype": real}
+    )
+    rescue = ("scaled", "unit") * traced
+    if mean is None:
+        kernel = difference_kernel(operation, read_as, x)
+        found = variance(groups, x, kernel=kernel, parts=(*parts, *rescue), **options)
+        shape = Operands(x, groups.mask).shape()
     else:
-        if is_complex:
-            call = call._replace(op=f"complex_{op}", terms="f64")
-        if name == "mean_var":
-            wide = _dtypes.working(real)
-            call = call._replace(dtypes=(real, wide, real, wide, real)[: 5 if is_complex else 3])
-        result, *parts = variance_p.bind(call, Operands(x, mask=mask))
-        if parts:
-            center = lax.complex(parts[1], parts[3]) if is_complex else parts[1]
-
+        center = loadable(_given_mean(name, x, mean), read_as)
+        kernel = difference_kernel(f"{operation}_about", read_as, x, center)
+        found = distance(groups, x, center, kernel=kernel, parts=rescue, **options) | {
+            "mean": center
+        }
+        shape = Operands(x, center, groups.mask).shape()
     if traced:
-        wide = _dtypes.working(real)
-        size = count(live(call, Operands(x, mask=mask)), Operands(x, mask).shape(), axes, wide)
-        degrees = size - ddof.astype(wide)
-        factor = keep(degrees > 0, size / keep(degrees > 0, degrees, 1), jnp.nan)
-        result = result.astype(wide) * (jnp.sqrt(factor) if op == "std" else factor)
-    return result.astype(wanted), center
+        size = groups.count(groups.live(x), shape, found["value"].dtype)
+        found["value"] = _with_traced_ddof(found, size, ddof, root)
+    return found | {"value": found["value"].astype(wanted)}
 
 
+@public()
 def var(
     a: ArrayLike,
     axis: Axis = None,
@@ -146,11 +132,12 @@ def var(
     >>> print(jr.var(jnp.array([1e7, 1e7 + 1, 1e7 + 2]), ddof=1))
     1.0
     """
-    terms = _arguments.terms("var", a, axis, where, out)
-    result, _ = _spread("var", terms, dtype, _ddof("var", ddof, correction), mean)
-    return squeeze(result, terms[1], keepdims)
+    terms = arguments.terms("var", a, axis, where, out)
+    found = _spread("var", terms, dtype, _ddof("var", ddof, correction), mean)
+    return squeeze(found["value"], terms[0], keepdims)
 
 
+@public()
 def std(
     a: ArrayLike,
     axis: Axis = None,
@@ -168,51 +155,60 @@ def std(
     >>> print(jr.std(jnp.array([-3e20, 3e20])))
     3e+20
     """
-    terms = _arguments.terms("std", a, axis, where, out)
-    result, _ = _spread("std", terms, dtype, _ddof("std", ddof, correction), mean)
-    return squeeze(result, terms[1], keepdims)
+    terms = arguments.terms("std", a, axis, where, out)
+    found = _spread("std", terms, dtype, _ddof("std", ddof, correction), mean, root=True)
+    return squeeze(found["value"], terms[0], keepdims)
 
 
+@public()
 def nanvar(
     a: ArrayLike,
     axis: Axis = None,
     dtype: DTypeLike | None = None,
     out: None = None,
-    ddof: int = 0,
+    ddof: int | None = 0,
     keepdims: bool = False,
     where: ArrayLike | None = None,
     mean: ArrayLike | None = None,
+    *,
+    correction: float | None = None,
 ) -> Array:
     """`var` of the elements that are not NaN.
 
     >>> print(jr.nanvar(jnp.array([2.0, jnp.nan, 6.0])))
     4.0
     """
-    terms = _arguments.terms("nanvar", a, axis, where, out)
-    result, _ = _spread("nanvar", terms, dtype, _ddof("nanvar", ddof, None), mean)
-    return squeeze(result, terms[1], keepdims)
+    terms = arguments.terms("nanvar", a, axis, where, out)
+    found = _spread("nanvar", terms, dtype, _ddof("nanvar", ddof, correction), mean, skip_nan=True)
+    return squeeze(found["value"], terms[0], keepdims)
 
 
+@public()
 def nanstd(
     a: ArrayLike,
     axis: Axis = None,
     dtype: DTypeLike | None = None,
     out: None = None,
-    ddof: int = 0,
+    ddof: int | None = 0,
     keepdims: bool = False,
     where: ArrayLike | None = None,
     mean: ArrayLike | None = None,
+    *,
+    correction: float | None = None,
 ) -> Array:
     """`std` of the elements that are not NaN.
 
     >>> print(jr.nanstd(jnp.array([2.0, jnp.nan, 6.0])))
     2.0
     """
-    terms = _arguments.terms("nanstd", a, axis, where, out)
-    result, _ = _spread("nanstd", terms, dtype, _ddof("nanstd", ddof, None), mean)
-    return squeeze(result, terms[1], keepdims)
+    terms = arguments.terms("nanstd", a, axis, where, out)
+    found = _spread(
+        "nanstd", terms, dtype, _ddof("nanstd", ddof, correction), mean, root=True, skip_nan=True
+    )
+    return squeeze(found["value"], terms[0], keepdims)
 
 
+@public()
 def mean_var(
     a: ArrayLike,
     axis: Axis = None,
@@ -230,9 +226,10 @@ def mean_var(
     >>> print(*jr.mean_var(jnp.array([2.0, 6.0])))
     4.0 4.0
     """
-    terms = _arguments.terms("mean_var", a, axis, where, out)
-    result, center = _spread("mean_var", terms, dtype, _ddof("mean_var", ddof, correction), mean)
-    assert center is not None
+    terms = arguments.terms("mean_var", a, axis, where, out)
+    ddof = _ddof("mean_var", ddof, correction)
+    found = _spread("mean_var", terms, dtype, ddof, mean, parts=("mean",))
+    center, result = found["mean"], found["value"]
     if mean is not None:
         if stretched_axes(result.shape, center.shape):
             raise ValueError(
@@ -240,6 +237,6 @@ def mean_var(
                 "Compute it with keepdims=True."
             )
         center = jnp.broadcast_to(center, result.shape)
-    if not _dtypes.is_complex(center.dtype):
-        center = center.astype(result.dtype)
-    return squeeze(center, terms[1], keepdims), squeeze(result, terms[1], keepdims)
+    if not dtypes.is_complex(center.dtype):
+        center = converted(center, result.dtype)
+    return squeeze(center, terms[0], keepdims), squeeze(result, terms[0], keepdims)

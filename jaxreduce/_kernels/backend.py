@@ -54,9 +54,6 @@ if importlib.util.find_spec("jaxreduce._cuda"):
     _register(importlib.import_module("jaxreduce._cuda"), "CUDA")
     platforms.add("cuda")
 
-# For each kernel, the bytes of an unfinished state on the fast path and on the slow one, if any.
-STATE_BYTES = _cpu.state_bytes()
-
 
 @functools.cache
 def warn_of_fallback(platform: str) -> None:

@@ -1,39 +1,47 @@
-"""What is passed to a reduction primitive, and the types of what it gives."""
+"""One call of a kernel: its operands, its options and the outputs that are wanted."""
 
-from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
-import jax
+import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import PartitionSpec
 
-from jaxreduce import _compat
-from jaxreduce._arguments import Axes
-from jaxreduce._dtypes import DType
+from jaxreduce._kernels import dtypes
+from jaxreduce._kernels.catalogue import Kernel
+from jaxreduce._kernels.dtypes import DType
+
+T = TypeVar("T")
+U = TypeVar("U")
+Axes = tuple[int, ...]
+Shape = tuple[Any, ...]  # a size may be symbolic
+Outputs = dict[str, Array]
 
 
-class Operands(NamedTuple):
+class Operands(NamedTuple, Generic[T]):
     """Arrays of one rank that broadcast together, or something for each of them."""
 
-    x: Any
-    y: Any = None
-    mask: Any = None
-    initial: Any = None
+    x: T
+    y: T | None = None
+    mask: T | None = None
+    initial: T | None = None
 
-    def present(self) -> list[Any]:
+    def present(self) -> list[T]:
         return [operand for operand in self if operand is not None]
 
-    def shape(self) -> tuple[int, ...]:
+    def map(self, function: Callable[[T], U]) -> "Operands[U]":
+        y, mask, initial = (None if v is None else function(v) for v in self[1:])
+        return Operands(function(self.x), y, mask, initial)
+
+    def shape(self: "Operands[Any]") -> Shape:
         return lax.broadcast_shapes(*(operand.shape for operand in self.present()))
 
 
 class Call(NamedTuple):
     """The parameters of a reduction primitive. Results keep the reduced axes, with size 1."""
 
-    op: str  # with `terms`, the name of a kernel
-    terms: str
+    kernel: Kernel
     axes: Axes
-    dtypes: tuple[DType, ...]  # of as many of the kernel's outputs as are wanted
+    outputs: tuple[tuple[str, DType], ...]  # the names that are wanted, with their dtypes
     skip_nan: bool = False
     ddof: float = 0.0
     devices: tuple[Any, ...] = ()  # named axes that are reduced too
@@ -43,83 +51,51 @@ class Call(NamedTuple):
     orders: tuple[Axes, ...] = ()
 
     @property
-    def kernel(self) -> str:
-        return f"{self.op}_{self.terms}"
+    def dtype(self) -> DType:
+        """Of the first output that is wanted."""
+        return self.outputs[0][1]
 
-    def operands(self, values: Sequence[Any]) -> Operands:
+    def giving(self, **outputs: DType) -> "Call":
+        if unknown := outputs.keys() - set(self.kernel.outputs):
+            raise ValueError(f"{self.kernel} has no output {unknown}, only {self.kernel.outputs}.")
+        return self._replace(outputs=tuple(outputs.items()))
+
+    def named(self, results: Sequence[Array]) -> Outputs:
+        return {name: result for (name, _), result in zip(self.outputs, results, strict=True)}
+
+    def operands(self, values: Sequence[T]) -> Operands[T]:
         given = dict(zip(self.roles, values, strict=True))
-        return Operands(*(given.get(role) for role in range(len(Operands._fields))))
+        return Operands(given[0], given.get(1), given.get(2), given.get(3))
 
-    def taking(self, operands: Operands) -> "Call":
+    def taking(self, operands: Operands[Any]) -> "Call":
         roles = tuple(role for role, operand in enumerate(operands) if operand is not None)
         return self._replace(roles=roles)
 
-    def result_shape(self, operands: Operands) -> tuple[int, ...]:
+    def result_shape(self, operands: Operands[Any]) -> Shape:
         return tuple(1 if d in self.axes else size for d, size in enumerate(operands.shape()))
 
+    def _slots(self, name: str) -> list[int]:
+        return [slot for slot, output in enumerate(self.kernel.outputs) if output == name]
 
-def common_spec(avals: Sequence[Any]) -> tuple[Any, ...]:
-    """The explicit mesh axes over which each dimension is split. Larger operands decide first."""
-    entries: list[Any] = [None] * avals[0].ndim
-    used: set[Any] = set()
-    for aval in sorted(avals, key=lambda a: -sum(size != 1 for size in a.shape)):
-        for d, entry in enumerate(aval.sharding.spec):
-            names = set(mesh_axes(entry))
-            if names and aval.shape[d] != 1 and entries[d] is None and not names & used:
-                entries[d] = entry
-                used |= names
-    return tuple(entries)
+    def buffer_dtypes(self) -> list[DType]:
+        """Of the buffers that the kernel fills. It gives every output up to the last one wanted."""
+        wanted: dict[int, DType] = {}
+        for name, dtype in self.outputs:
+            slots = self._slots(name)
+            if dtype in dtypes.NARROW:
+                dtype = dtypes.FLOAT32 if dtypes.is_inexact(dtype) else dtypes.native(dtype)
+            wanted |= dict.fromkeys(slots, dtypes.real_of(dtype) if slots[1:] else dtype)
+        return [wanted.get(slot, wanted[min(wanted)]) for slot in range(max(wanted) + 1)]
 
+    def rounding(self) -> tuple[int, ...]:
+        """The precision and the least exponent of a narrow result, whose buffer is float32."""
+        if self.dtype not in dtypes.NARROW or not dtypes.is_inexact(self.dtype):
+            return ()
+        return jnp.finfo(self.dtype).nmant + 1, jnp.finfo(self.dtype).minexp
 
-def mesh_axes(entry: Any) -> tuple[Any, ...]:
-    """The names in one entry of a PartitionSpec."""
-    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
-
-
-def own_spec(spec: Sequence[Any], shape: Sequence[Any]) -> PartitionSpec:
-    """The part of a common spec that applies to an operand of this shape."""
-    return PartitionSpec(
-        *(None if size == 1 else entry for entry, size in zip(spec, shape, strict=True))
-    )
-
-
-def shard_alike(arrays: Sequence[Array]) -> list[Array]:
-    """On an explicit mesh, the arrays resharded to one spec."""
-    avals = [jax.typeof(x) for x in arrays]
-    spec = common_spec(avals)
-    wanted = [own_spec(spec, x.shape) for x in arrays]
-    return [
-        x
-        if tuple(aval.sharding.spec) == tuple(own)
-        else jax.sharding.reshard(x, with_spec(avals, own))
-        for x, aval, own in zip(arrays, avals, wanted, strict=True)
-    ]
-
-
-def with_spec(avals: Sequence[Any], entries: Any) -> Any:
-    """A sharding on the mesh of `avals`."""
-    sharding = next((a.sharding for a in avals if not a.sharding.mesh.empty), avals[0].sharding)
-    return sharding.update(spec=PartitionSpec(*entries))
-
-
-def result_avals(*avals: Any, call: Call) -> list[Any]:
-    shape = call.result_shape(call.operands(avals))
-    entries = [None if d in call.axes else entry for d, entry in enumerate(common_spec(avals))]
-    like = _compat.invariant_over(avals[0], call.devices)
-    sharding = with_spec(avals, entries)
-    return [
-        like.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
-        for dtype in call.dtypes
-    ]
-
-
-def vary_alike(arrays: Sequence[Array], also: Collection[Any] = ()) -> list[Array]:
-    """Inside shard_map, the arrays cast to vary over the same mesh axes."""
-    varying = [_compat.varying(jax.typeof(x)) for x in arrays]
-    manual = jax.sharding.get_abstract_mesh().manual_axes
-    union = [name for name in manual if name in also or any(name in v for v in varying)]
-    missing = [tuple(name for name in union if name not in v) for v in varying]
-    return [
-        lax.pcast(x, names, to="varying") if names else x
-        for x, names in zip(arrays, missing, strict=True)
-    ]
+    def results_from(self, buffers: Sequence[Array]) -> list[Array]:
+        results = []
+        for name, dtype in self.outputs:
+            real, *imaginary = (buffers[slot] for slot in self._slots(name))
+            results.append((lax.complex(real, *imaginary) if imaginary else real).astype(dtype))
+        return results

@@ -1,37 +1,32 @@
 """Which dtype a reduction gives, and which its kernel reads."""
 
+import re
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
 DType = np.dtype[Any]
 
 BOOL, INT32, FLOAT32, FLOAT64 = map(np.dtype, ("bool", "int32", "float32", "float64"))
-SUPPORTED = frozenset(
-    map(
-        jnp.dtype,
-        [
-            "bool",
-            "int8",
-            "int16",
-            "int32",
-            "int64",
-            "uint8",
-            "uint16",
-            "uint32",
-            "uint64",
-            "float16",
-            "bfloat16",
-            "float32",
-            "float64",
-            "complex64",
-            "complex128",
-        ],
-    )
+
+# The dtypes that the kernels read and write.
+NATIVE = frozenset(
+    jnp.dtype(name)
+    for name in [
+        "bool",
+        *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+        *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+    ]
 )
+# Floats of at most 8 bits, and integers of fewer. They are widened for the kernels.
+NARROW = frozenset(
+    jnp.dtype(getattr(jnp, name))
+    for name in dir(jnp)
+    if re.fullmatch(r"float[468]_\w+|u?int[124]", name)
+)
+SUPPORTED = NATIVE | NARROW
 
 
 def is_inexact(dtype: DType) -> bool:
@@ -43,7 +38,7 @@ def is_complex(dtype: DType) -> bool:
 
 
 def is_unsigned(dtype: DType) -> bool:
-    return dtype.kind == "u"
+    return jnp.issubdtype(dtype, jnp.unsignedinteger)
 
 
 def real_of(dtype: DType) -> DType:
@@ -59,9 +54,20 @@ def inexact_of(dtype: DType) -> DType:
     return dtype if is_inexact(dtype) else FLOAT64 if dtype.itemsize == 8 else FLOAT32
 
 
+def unsigned_of(dtype: DType) -> DType:
+    return jnp.dtype(f"uint{jnp.iinfo(dtype).bits}")
+
+
 def working(dtype: DType) -> DType:
     """The dtype for element-wise work around a kernel: half precision is widened."""
     return FLOAT32 if dtype.itemsize < 4 else inexact_of(dtype)
+
+
+def native(dtype: DType) -> DType:
+    """The least dtype that the kernels know, and that holds every value of `dtype`."""
+    if dtype not in NARROW:
+        return dtype
+    return jnp.dtype("bfloat16" if is_inexact(dtype) else "uint8" if is_unsigned(dtype) else "int8")
 
 
 def default_int() -> DType:
@@ -75,21 +81,26 @@ def promote_integers(dtype: DType) -> DType:
     return max(widest, dtype, key=lambda candidate: candidate.itemsize)
 
 
-def term_type(dtype: DType) -> str:
-    """The suffix of the kernel that computes on values of `dtype`."""
-    return ("f" if is_inexact(dtype) else "i") + ("64" if real_of(dtype).itemsize == 8 else "32")
+def term_dtype(dtype: DType) -> DType:
+    """Which of its four types a kernel computes in, for values of `dtype`."""
+    bits = 64 if real_of(dtype).itemsize == 8 else 32
+    return np.dtype(f"{'float' if is_inexact(dtype) else 'int'}{bits}")
 
 
-def loadable(x: Array, dtype: DType) -> Array:
-    """`x`, if a kernel for `dtype` converts it on load as `astype` would; else a converted copy.
+def holds(wide: DType, narrow: DType) -> bool:
+    """Whether every value of one floating-point dtype is a value of another."""
+    a, b = jnp.finfo(wide), jnp.finfo(narrow)
+    fits = a.nmant >= b.nmant and a.maxexp >= b.maxexp and a.minexp <= b.minexp
+    return wide == narrow or (fits and wide not in NARROW)
 
-    Integers count as loadable into any integer dtype, which is right for sums and products.
+
+def loads_as(source: DType, target: DType) -> bool:
+    """Whether a kernel for `target` converts `source` on load, as `astype` would.
+
+    Integers load as any integer dtype, which is right for sums and products.
     """
-    source, target = real_of(x.dtype), real_of(dtype)
-    if is_complex(x.dtype) != is_complex(dtype):
-        on_load = False
-    elif is_inexact(source):
-        on_load = is_inexact(target) and (source == target or source.itemsize < target.itemsize)
-    else:
-        on_load = not is_inexact(target) or target.itemsize >= 4 or source.itemsize == 1
-    return x if on_load else lax.convert_element_type(x, dtype)
+    if is_complex(source) != is_complex(target):
+        return False
+    if is_inexact(source):
+        return is_inexact(target) and holds(real_of(target), real_of(source))
+    return not is_inexact(target) or target.itemsize >= 4 or source.itemsize < target.itemsize

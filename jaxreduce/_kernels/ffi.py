@@ -1,6 +1,5 @@
-"""The custom calls themselves. docs/export.md describes their format."""
+"""The custom calls themselves. They give a kernel's buffers. docs/export.md has their format."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreduce._call import Call, Operands
+from jaxreduce._kernels.call import Call, Operands, Shape
 
-REDUCE = "jaxreduce_reduce_v1"
-HAS_MASK, HAS_INITIAL, SKIP_NAN, USE_FALLBACK = 1, 2, 4, 8
+REDUCE, PARTIAL = "jaxreduce_reduce_v1", "jaxreduce_partial_v1"
+COMBINE, SEGMENT = "jaxreduce_combine_v1", "jaxreduce_segment_v1"
+HAS_MASK, HAS_INITIAL, SKIP_NAN, USE_SLOW_PATH = 1, 2, 4, 8
 
 
-def is_static(shape: Sequence[Any]) -> bool:
+def is_static(shape: Shape) -> bool:
     return all(isinstance(size, int) for size in shape)
 
 
@@ -27,21 +27,34 @@ def scratch_bytes(x: Array) -> int:
     return min(x.size * x.dtype.itemsize // 128, 1 << 24) + (1 << 19)
 
 
+def needs_ballast(shape: Shape) -> bool:
+    """Whether a call on the CPU takes so long that it should not hold up the Python thread."""
+    return is_static(shape) and math.prod(shape) >= 1 << 22
+
+
+def _ballast() -> Array:
+    """XLA counts a custom call as free, and waits for any program of under 1000 operations."""
+    return lax.iota(np.float32, 1024) + lax.optimization_barrier(np.float32(1))
+
+
 def custom_call(
     platform: str,
     target: str,
-    results: Sequence[tuple[Sequence[Any], Any]],
+    results: Sequence[tuple[Shape, Any]],
     arguments: Sequence[Array],
     scratch: Any,
+    ballast: bool = False,
     **attributes: Any,
 ) -> list[Array]:
     """Calls a target for results of the given shapes and dtypes."""
     wanted = [*results, ((scratch,), np.uint8)] if platform == "cuda" else results
+    if ballast and platform == "cpu":
+        arguments, attributes = [*arguments, _ballast()], attributes | {"ballast": True}
     types = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in wanted]
     return list(jax.ffi.ffi_call(target, types)(*arguments, **attributes))[: len(results)]
 
 
-def _stretch_small(call: Call, operands: Operands) -> Operands:
+def _stretch_small(call: Call, operands: Operands[Array]) -> Operands[Array]:
     """Broadcasts a tiny operand over x's innermost axes, where that lets the plan merge them."""
     shape = operands.x.shape
     if call.orders or not is_static(operands.shape()) or not shape:
@@ -58,15 +71,19 @@ def _stretch_small(call: Call, operands: Operands) -> Operands:
     return operands._replace(y=stretch(operands.y), mask=stretch(operands.mask))
 
 
-def attributes(call: Call, operands: Operands, slow: bool = False) -> dict[str, Any]:
+def _kernel_attributes(call: Call) -> dict[str, Any]:
+    rounding = {"rounding": np.array(call.rounding(), np.int64)} if call.rounding() else {}
+    return {"op": call.kernel.name} | rounding
+
+
+def attributes(call: Call, operands: Operands[Any], slow: bool = False) -> dict[str, Any]:
     flags = (
         HAS_MASK * (operands.mask is not None)
         + HAS_INITIAL * (operands.initial is not None)
         + SKIP_NAN * call.skip_nan
-        + USE_FALLBACK * slow
+        + USE_SLOW_PATH * slow
     )
-    return dict(
-        op=call.kernel,
+    return _kernel_attributes(call) | dict(
         axes=np.array(call.axes, np.int64),
         orders=np.array([np.argsort(order) for order in call.orders], np.int64).ravel(),
         flags=np.int32(flags),
@@ -78,33 +95,33 @@ def _reduction(
     platform: str,
     target: str,
     call: Call,
-    operands: Operands,
-    results: Sequence[tuple[Sequence[Any], Any]],
+    operands: Operands[Array],
+    results: Sequence[tuple[Shape, Any]],
     slow: bool = False,
     window: Sequence[Array] = (),
+    ballast: bool = False,
 ) -> list[Array]:
-    if call.orders:
-        # XLA cancels these transposes against those of the batching rule.
-        pairs = zip(operands, call.orders, strict=False)
-        stored = [x if x is None else lax.transpose(x, order) for x, order in pairs]
-        operands = Operands(*stored)._replace(initial=operands.initial)
+    # XLA cancels these transposes against those of the batching rule.
+    orders = dict(enumerate(call.orders))
+    arguments = [
+        lax.transpose(x, orders[role]) if role in orders else x
+        for role, x in enumerate(operands)
+        if x is not None
+    ]
+    scratch, options = scratch_bytes(operands.x), attributes(call, operands, slow)
     return custom_call(
-        platform,
-        target,
-        results,
-        [*operands.present(), *window],
-        scratch_bytes(operands.x),
-        **attributes(call, operands, slow),
+        platform, target, results, [*arguments, *window], scratch, ballast, **options
     )
 
 
-def reduce(platform: str, call: Call, operands: Operands, slow: bool = False) -> list[Array]:
+def reduce(platform: str, call: Call, operands: Operands[Array], slow: bool = False) -> list[Array]:
     """Terms to results. `slow` runs the slow path of an exact sum alone."""
     shape = call.result_shape(operands)
     if operands.initial is not None and math.prod(operands.initial.shape) != 1:
         operands = operands._replace(initial=jnp.broadcast_to(operands.initial, shape))
-    results = [(shape, dtype) for dtype in call.dtypes]
-    return _reduction(platform, REDUCE, call, _stretch_small(call, operands), results, slow)
+    results = [(shape, dtype) for dtype in call.buffer_dtypes()]
+    operands, ballast = _stretch_small(call, operands), needs_ballast(operands.shape())
+    return _reduction(platform, REDUCE, call, operands, results, slow, ballast=ballast)
 
 
 def segment(
@@ -114,20 +131,22 @@ def segment(
     rows, width = data.shape
     # Keys and rows twice over for the sort, its temporaries, the starts, and states of pieces.
     scratch = 20 * rows + 4 * segments + 4096 * width + (1 << 20)
-    results = [((segments, width), dtype) for dtype in call.dtypes]
-    arguments = Operands(data, ids, initial=initial).present()
+    results = [((segments, width), dtype) for dtype in call.buffer_dtypes()]
+    arguments = [data, ids] if initial is None else [data, ids, initial]
+    ballast = needs_ballast((rows + segments, width))
     return custom_call(
-        platform, "jaxreduce_segment_v1", results, arguments, scratch, op=call.kernel
+        platform, SEGMENT, results, arguments, scratch, ballast, **_kernel_attributes(call)
     )
 
 
 def partial(
-    platform: str, call: Call, operands: Operands, count: Any, words: int, window: Any, slow: bool
+    platform: str, call: Call, operands: Operands[Array], count: Any, window: Any, slow: bool
 ) -> Array:
     """The unfinished states of `count` outputs, from `count * window` on: [1, count, words]."""
-    run = functools.partial(_reduction, platform, "jaxreduce_partial_v1", call)
-    states = [((1, count, words), np.uint32)]
-    return run(operands._replace(initial=None), states, slow, [jnp.asarray(window, np.int32)])[0]
+    state_bytes = call.kernel.slow_state_bytes if slow else call.kernel.state_bytes
+    states = [((1, count, (state_bytes + 7) // 8 * 2), np.uint32)]
+    operands, place = operands._replace(initial=None), [jnp.asarray(window, np.int32)]
+    return _reduction(platform, PARTIAL, call, operands, states, slow, place)[0]
 
 
 def combine(
@@ -135,7 +154,8 @@ def combine(
 ) -> tuple[list[Array], Array]:
     """Merges states [parts, count, words] to flat results, and flags those left undecided."""
     call = call._replace(axes=(), orders=())
-    results = [*(((outputs,), dtype) for dtype in call.dtypes), (states.shape[1:2], np.bool_)]
+    results: list[tuple[Shape, Any]] = [((outputs,), dtype) for dtype in call.buffer_dtypes()]
+    results.append((states.shape[1:2], np.dtype(bool)))
     operands = Operands(states, initial=initial)
-    *values, undecided = _reduction(platform, "jaxreduce_combine_v1", call, operands, results, slow)
+    *values, undecided = _reduction(platform, COMBINE, call, operands, results, slow)
     return values, undecided

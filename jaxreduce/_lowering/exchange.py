@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreduce import _backend, _dtypes, _ffi
-from jaxreduce._call import Call, Operands
+from jaxreduce._kernels import dtypes, ffi
+from jaxreduce._kernels.call import Call, Operands
 
 Names = tuple[Any, ...]
 
@@ -23,28 +23,32 @@ SLOW_BATCH = 256
 
 
 def reduce(
-    platform: str, call: Call, operands: Operands, split: Mapping[int, Names], sizes: Sequence[Any]
+    platform: str,
+    call: Call,
+    operands: Operands[Array],
+    split: Mapping[int, Names],
+    sizes: Sequence[Any],
 ) -> list[Array]:
     """`split` has the mesh axes of each reduced dimension, and `sizes` is the unsplit shape."""
     names = (*call.devices, *(name for entry in split.values() for name in entry))
     if math.prod(map(lax.axis_size, names)) == 1:
-        return _ffi.reduce(platform, call, operands)
-    if "arg" in call.op:
+        return ffi.reduce(platform, call, operands)
+    if call.kernel.positional:
         return [_global_position(platform, call, operands, split, sizes, names)]
 
     shape = call.result_shape(operands)
-    terms = math.prod(operands.shape()[d] for d in call.axes)
+    count = math.prod(operands.shape()[d] for d in call.axes)
     term_bytes = sum(x.dtype.itemsize for x in operands._replace(initial=None).present())
-    state_bytes = _backend.STATE_BYTES[call.kernel][0] * _states_per_output(call)
-    few = _ffi.is_static(operands.shape()) and terms * term_bytes < state_bytes
-    if 0 in (terms, math.prod(shape)):
-        return _ffi.reduce(platform, call, operands)
+    state_bytes = call.kernel.state_bytes * _states_per_output(call)
+    few = ffi.is_static(operands.shape()) and count * term_bytes < state_bytes
+    if 0 in (count, math.prod(shape)):
+        return ffi.reduce(platform, call, operands)
     results = (_by_terms if few else _by_states)(platform, call, operands, names)
     return [result[: math.prod(shape)].reshape(shape) for result in results]
 
 
 def _states_per_output(call: Call) -> int:
-    return 2 if _dtypes.is_complex(call.dtypes[0]) else 1
+    return 2 if dtypes.is_complex(call.buffer_dtypes()[0]) else 1
 
 
 def _padded(x: Array, multiple: int) -> Array:
@@ -54,7 +58,7 @@ def _padded(x: Array, multiple: int) -> Array:
     return lax.pad(x, x.dtype.type(0), widths)
 
 
-def _flat_initial(call: Call, operands: Operands, multiple: int) -> Array | None:
+def _flat_initial(call: Call, operands: Operands[Array], multiple: int) -> Array | None:
     if operands.initial is None:
         return None
     return _padded(
@@ -71,11 +75,11 @@ def _as_bits(x: Array) -> Array:
     return lax.bitcast_convert_type(x, np.uint16) if x.dtype.itemsize == 2 else x
 
 
-def _from_bits(x: Array, dtype: _dtypes.DType) -> Array:
+def _from_bits(x: Array, dtype: dtypes.DType) -> Array:
     return lax.bitcast_convert_type(x, dtype) if dtype.itemsize == 2 else x
 
 
-def _by_terms(platform: str, call: Call, operands: Operands, names: Names) -> list[Array]:
+def _by_terms(platform: str, call: Call, operands: Operands[Array], names: Names) -> list[Array]:
     """Each device receives all the terms of its share of the outputs."""
     shape, devices = operands.shape(), lax.axis_size(names)
     outputs = math.prod(call.result_shape(operands))
@@ -85,29 +89,28 @@ def _by_terms(platform: str, call: Call, operands: Operands, names: Names) -> li
         rows = _padded(rows.reshape(-1, outputs), devices)
         return _from_bits(lax.all_to_all(rows, names, 1, 0, tiled=True), x.dtype)
 
-    share = Operands(*(None if x is None else share_of(x) for x in operands[:3]))
+    share = operands._replace(initial=None).map(share_of)
     initial = _piece(
         _flat_initial(call, operands, devices), lax.axis_index(names), share.x.shape[1]
     )
     share = share._replace(initial=None if initial is None else initial[None])
     return [
         _from_bits(lax.all_gather(_as_bits(result[0]), names, tiled=True), result.dtype)
-        for result in _ffi.reduce(platform, call._replace(axes=(0,)), share)
+        for result in ffi.reduce(platform, call._replace(axes=(0,)), share)
     ]
 
 
-def _by_states(platform: str, call: Call, operands: Operands, names: Names) -> list[Array]:
+def _by_states(platform: str, call: Call, operands: Operands[Array], names: Names) -> list[Array]:
     outputs, parts = math.prod(call.result_shape(operands)), _states_per_output(call)
     initial = _flat_initial(call, operands, SLOW_BATCH)
 
     def run(count: Any, window: Any, slow: bool) -> tuple[list[Array], Array]:
-        words = (_backend.STATE_BYTES[call.kernel][slow] + 7) // 8 * 2
-        states = _ffi.partial(platform, call, operands, count * parts, words, window, slow)
+        states = ffi.partial(platform, call, operands, count * parts, window, slow)
         gathered = lax.all_gather(states, names, tiled=True)
-        return _ffi.combine(platform, call, gathered, _piece(initial, window, count), count, slow)
+        return ffi.combine(platform, call, gathered, _piece(initial, window, count), count, slow)
 
     results, undecided = run(outputs, 0, slow=False)
-    if not _backend.STATE_BYTES[call.kernel][1]:
+    if not call.kernel.slow_state_bytes:
         return results
 
     # All the devices merged the same states, so they agree on which batches to redo.
@@ -124,21 +127,21 @@ def _by_states(platform: str, call: Call, operands: Operands, names: Names) -> l
     pending = _padded(undecided, SLOW_BATCH * parts).reshape(-1, SLOW_BATCH * parts).any(1)
     start = (pending, [_padded(_as_bits(result), SLOW_BATCH) for result in results])
     _, results = lax.while_loop(lambda carry: carry[0].any(), redo_one, start)
-    return [_from_bits(x, dtype) for x, dtype in zip(results, call.dtypes, strict=True)]
+    return [_from_bits(x, dtype) for x, dtype in zip(results, call.buffer_dtypes(), strict=True)]
 
 
 def _global_position(
     platform: str,
     call: Call,
-    operands: Operands,
+    operands: Operands[Array],
     split: Mapping[int, Names],
     sizes: Sequence[Any],
     names: Names,
 ) -> Array:
     """The least global position among the devices that hold the best key."""
-    dtype = call.dtypes[0]
-    keyed = call._replace(dtypes=(dtype, np.dtype(f"int{call.terms[1:]}")))
-    local, key = _ffi.reduce(platform, keyed, operands)
+    dtype = call.dtype
+    keyed = call.giving(value=dtype, key=np.dtype(f"int{8 * call.kernel.term_dtype.itemsize}"))
+    local, key = ffi.reduce(platform, keyed, operands)
     position, left, stride = jnp.zeros_like(local), local, 1
     for d in reversed(call.axes):
         extent = operands.shape()[d]

@@ -5,68 +5,68 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jaxreduce import _backend, _compat, _exchange, _ffi, _partition
-from jaxreduce._call import Call, Operands, common_spec
+from jaxreduce import _compat
+from jaxreduce._kernels import backend, dtypes, ffi
+from jaxreduce._kernels.call import Call
+from jaxreduce._lowering import automatic, exchange, partition, specs
 
-StandIn = Callable[[Call, Operands], Sequence[Array]]
+
+def kernel_platform(platform: str | None, ctx: Any) -> str | None:
+    """The platform whose kernels run, or None, with a warning, where there are none."""
+    # An exported function may well be run by another build than this one.
+    if platform in backend.platforms or (platform and _compat.is_exporting(ctx)):
+        return platform
+    backend.warn_of_fallback(platform or _compat.lowering_platform(ctx))
+    return None
 
 
 def on_each_platform(primitive: Primitive, rule: Callable[..., Any]) -> None:
     """Registers `rule(platform, ctx, ...)`. The platform is None where there are no kernels."""
 
     def lower(platform: str | None, ctx: Any, *values: Any, **params: Any) -> Any:
-        # An exported function may well be run by another build than this one.
-        if platform not in _backend.platforms and not (platform and _compat.is_exporting(ctx)):
-            _backend.warn_of_fallback(platform or _compat.lowering_platform(ctx))
-            platform = None
-        return rule(platform, ctx, *values, **params)
+        return rule(kernel_platform(platform, ctx), ctx, *values, **params)
 
     for platform in ("cpu", "cuda", None):
         mlir.register_lowering(primitive, functools.partial(lower, platform), platform=platform)
 
 
-def _stand_in_results(stand_in: StandIn, call: Call, *values: Array) -> list[Array]:
-    operands = call.operands(values)
-    shape = operands.shape()
-    operands = operands._replace(x=jnp.broadcast_to(operands.x, shape))
-    return [
-        jnp.broadcast_to(result, call.result_shape(operands)).astype(dtype)
-        for result, dtype in zip(stand_in(call, operands), call.dtypes, strict=False)
-    ]
+def native(x: Array) -> Array:
+    return x.astype(dtypes.native(x.dtype))
 
 
-def _kernel_results(platform: str, call: Call, *values: Array) -> list[Array]:
+def _locally(platform: str, call: Call, *values: Array) -> list[Array]:
     operands = call.operands(values)
     if call.devices:
-        return _exchange.reduce(platform, call._replace(orders=()), operands, {}, operands.shape())
-    return _ffi.reduce(platform, call, operands)
+        return exchange.reduce(platform, call._replace(orders=()), operands, {}, operands.shape())
+    return ffi.reduce(platform, call, operands)
 
 
-def lower_reduction(
-    stand_in: StandIn, platform: str | None, ctx: Any, *values: Any, call: Call
-) -> Any:
-    # A dot product along no axis is a plain product, which XLA can fuse.
-    if platform is None or (call.op == "dot" and not call.axes):
-        run = functools.partial(_stand_in_results, stand_in, call)
-    elif any(common_spec(ctx.avals_in)):
-        mesh = ctx.avals_out[0].sharding.mesh
-        run = functools.partial(_partition.explicitly, platform, call, mesh)
-    elif _compat.can_partition_automatically(ctx):
-        run = functools.partial(_partition.automatically, platform, call)
-    elif platform == "cpu" and len(values) == 1 and not (call.devices or call.orders):
-        # Nothing surrounds the call, and not tracing it halves the cost for a large pytree.
-        attributes = _ffi.attributes(call, call.operands(values))
-        return jax.ffi.ffi_lowering(_ffi.REDUCE)(ctx, *values, **attributes)
+def _is_bare(call: Call, avals: Sequence[Any]) -> bool:
+    """Whether nothing surrounds the custom call on the CPU."""
+    x, *others = avals
+    wanted = tuple(zip(call.kernel.outputs, call.buffer_dtypes(), strict=False))
+    extras = others or call.devices or call.orders or ffi.needs_ballast(x.shape)
+    return not extras and x.dtype in dtypes.NATIVE and call.outputs == wanted
+
+
+def lower_reduction(platform: str, ctx: Any, values: Sequence[Any], call: Call) -> Any:
+    place: Callable[..., list[Array]]
+    if any(specs.common_spec(ctx.avals_in)):
+        place = functools.partial(partition.explicitly, ctx.avals_out[0].sharding.mesh)
+    elif automatic.applies(ctx):
+        place = automatic.reduce
+    elif platform == "cpu" and _is_bare(call, ctx.avals_in):
+        # Not tracing it halves the cost for a large pytree.
+        attributes = ffi.attributes(call, call.operands(values))
+        return jax.ffi.ffi_lowering(ffi.REDUCE)(ctx, *values, **attributes)
     else:
-        run = functools.partial(_kernel_results, platform, call)
+        place = _locally
+
+    def run(*operands: Array) -> list[Array]:
+        return call.results_from(place(platform, call, *map(native, operands)))
+
     return _compat.lower_unchecked(run, ctx, values)
-
-
-def register(primitive: Primitive, stand_in: StandIn) -> None:
-    _compat.allow_custom_partitioning(primitive)
-    on_each_platform(primitive, lambda *args, **params: lower_reduction(stand_in, *args, **params))

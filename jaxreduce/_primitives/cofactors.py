@@ -1,96 +1,142 @@
-"""The derivatives of a product: for each factor, the product of all the others.
+"""The gradient of a product: for each factor, the product of all the others.
 
-Dividing the product by a factor fails at zeros and after underflow. So the product is taken apart
-into a count of zeros, and the mantissa and exponent of the rest. Where a product has a zero,
-derivatives are right to second order; elsewhere, to any order.
+Dividing the product by a factor fails at zeros, at infinities and out of range. So those factors
+are counted, and the product of the rest is held as a mantissa and an exponent.
 """
 
-from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxreduce._elementwise import exponent_of, keep, ldexp, power_of_two, times
+from jaxreduce._kernels import dtypes
+from jaxreduce._kernels.call import Call, Operands, Outputs
+from jaxreduce._kernels.catalogue import find
+from jaxreduce._primitives import jets
+from jaxreduce._primitives.derivative import differentiable
+from jaxreduce._primitives.elementwise import keep, ldexp, nan_where, split, times
+from jaxreduce._primitives.extremes import real_extreme
+from jaxreduce._primitives.groups import Groups
+from jaxreduce._primitives.reduction import Reduction
+from jaxreduce._primitives.stand_ins import Pool
+from jaxreduce._primitives.symmetric import Symmetric
 
 
-class Product(NamedTuple):
-    """Each of these broadcasts against the factors."""
+def _stand_in(pool: Pool, call: Call, operands: Operands[Array]) -> Outputs:
+    if not dtypes.is_inexact(call.dtype):
+        operands = operands.map(lambda x: x.astype(dtypes.native(call.dtype)))
+    value = pool.prod(operands.x) * (1 if operands.initial is None else operands.initial)
+    if not dtypes.is_inexact(call.dtype):
+        return {"value": value}
+    mantissa, exponent = split(value)
+    return {"value": value, "mantissa": mantissa, "exponent": exponent}
 
-    zeros: Array  # how many factors are
-    mantissa: Array  # of the product of the rest
+
+product_p = Reduction("prod", _stand_in)
+
+
+class _Factors(NamedTuple):
+    """For each factor. A special one is 0, infinite or NaN, and NaN counts as 0 times infinity."""
+
+    special: Array
+    mantissa: Array  # its own, or its sign if it is special
     exponent: Array
+    others_mantissa: Array  # of the product of all the others' mantissas and exponents
+    others_exponent: Array
+    other_zeros: Array
+    other_infinities: Array
+
+    def others_special(self) -> Array:
+        """The product of the other special factors, without its sign."""
+        infinite = self.other_infinities > 0
+        size = jnp.where(infinite, jnp.inf, (self.other_zeros == 0).astype(self.exponent.dtype))
+        return nan_where(infinite & (self.other_zeros > 0), size)
 
 
-def split(x: Array) -> tuple[Array, Array]:
-    exponent = exponent_of(x)
-    return times(x, power_of_two(-exponent)), exponent
-
-
-def _other_zeros(x: Array, product: Product) -> Array:
-    return product.zeros - (x == 0).astype(product.zeros.dtype)
-
-
-def cofactors(x: Array, product: Product) -> Array:
-    mantissa, exponent = split(keep(x != 0, x, 1))
-    others = keep(_other_zeros(x, product) == 0, product.mantissa / mantissa)
-    return ldexp(others, product.exponent - exponent)
-
-
-def cofactor_tangents(
-    factors: Sequence[Array],
-    tangents: Sequence[Array],
-    product: Product,
-    pool: Callable[[list[Array]], list[Array]],
-    least: Callable[[list[Array]], Array],
-) -> list[Array]:
-    """For several arrays of factors. `pool` and `least` reduce over each element's product.
-
-    The product without i and j is mantissa * u_i * u_j, where u is the reciprocal of a factor
-    scaled by half of the product's exponent, so that neither u leaves the range for the other.
-    """
-    half = jnp.floor(product.exponent / 2)
-    limit = -jnp.finfo(half.dtype).minexp
-    parts = [split(keep(x != 0, x, 1)) for x in factors]
-    us = [ldexp(1 / mantissa, jnp.minimum(half - exponent, limit)) for mantissa, exponent in parts]
-
-    # The smallest factors have by far the largest u. Taking one's own term out of a sum that held
-    # the others' too would cancel, forward or in reverse, so their pairs are summed apart.
-    exponents = [keep(x != 0, e, jnp.inf) for x, (_, e) in zip(factors, parts, strict=True)]
-    lowest = least(exponents)
-    small = [(e == lowest) & (e < jnp.inf) for e in exponents]
-    large = [(e != lowest) & (e < jnp.inf) for e in exponents]
-    no_zero, one_zero = ([_other_zeros(x, product) == n for x in factors] for n in (0, 1))
-
-    def partners(givers: list[Array], takers: list[Array]) -> list[Array]:
-        """For each taker i, the sum of u_j dx_j over the givers j but i."""
-        terms = [keep(m, u * dx) for m, u, dx in zip(givers, us, tangents, strict=True)]
-        pooled = zip(takers, pool(terms), terms, strict=True)
-        return [keep(takes, whole - own) for takes, whole, own in pooled]
-
-    shares = (
-        partners(small, [a & b for a, b in zip(no_zero, small, strict=True)]),
-        partners(small, [a & ~b for a, b in zip(no_zero, small, strict=True)]),
-        partners(large, no_zero),
-        partners([x == 0 for x in factors], one_zero),
+def _take_apart(groups: Groups, x: Array) -> _Factors:
+    is_complex, real = dtypes.is_complex(x.dtype), dtypes.real_of(x.dtype)
+    infinite = ~jnp.isfinite(x)
+    zero = (split(x)[0] == 0) | (infinite if is_complex else jnp.isnan(x))
+    special = zero | infinite
+    plain = jnp.where(special, 1 if is_complex else jnp.where(x < 0, -1, 1).astype(real), x)
+    mantissa, exponent = split(plain)
+    whole = groups.reduce(
+        product_p, find("prod", x.dtype), {"mantissa": x.dtype, "exponent": real}, plain
     )
-    scale = times(product.mantissa, 1 + product.exponent - 2 * half)
-    return [scale * (u * sum(rest, first)) for u, first, *rest in zip(us, *shares, strict=True)]
-
-
-@jax.custom_jvp
-def _unless_infinite(cofactor: Array) -> Array:
-    return keep(~jnp.isinf(cofactor), cofactor)
-
-
-# An overflowed cofactor can still have a finite derivative.
-_unless_infinite.defjvps(lambda tangent, result, cofactor: tangent)
-
-
-def times_cofactor(cofactor: Array, dx: Array) -> Array:
-    """cofactor * dx. Where the cofactor has overflowed, a tangent of 0 still gives 0."""
-    largest = keep(jnp.isinf(cofactor), jnp.nan_to_num(lax.stop_gradient(cofactor)))
-    return _unless_infinite(cofactor) * dx + times(
-        largest * dx, jnp.maximum(abs(largest.real), abs(largest.imag))
+    zeros, infinities = (
+        groups.spread(groups.count(flags, x.shape, real)) - flags.astype(real)
+        for flags in (zero, infinite)
     )
+    others = (
+        groups.spread(whole["mantissa"]) / mantissa,
+        groups.spread(whole["exponent"]) - exponent,
+    )
+    return _Factors(special, mantissa, exponent, *others, zeros, infinities)
+
+
+@differentiable
+def cofactors(groups: Groups, x: Array) -> Array:
+    """`x` has ones where it does not count."""
+    f = _take_apart(groups, x)
+    return ldexp(times(f.others_mantissa, f.others_special()), f.others_exponent)
+
+
+@cofactors.derivative
+def _(groups: Groups, x: Array, dx: Array) -> tuple[Array, Array]:
+    """d cofactor_i = sum over j but i of dx_j times the product without i and j."""
+    return cofactors(groups, x), _derivative(groups, x, [dx])
+
+
+def _sum_of_others(groups: Groups, mantissa: Array, exponent: Array) -> tuple[Array, Array]:
+    """For each element, the sum of the others in its group, as a mantissa and an exponent."""
+
+    def add(members: Array) -> tuple[Array, Array, Array]:
+        lowest = jnp.finfo(exponent.dtype).min
+        top = groups.spread(
+            real_extreme(groups, keep(members, exponent, lowest), None, lowest=False)
+        )
+        terms = keep(members, ldexp(keep(members, mantissa), exponent - top))
+        return groups.spread(groups.total(terms)), terms, top
+
+    whole, terms, top = add(mantissa != 0)
+    # Taking a term that stands out from the sum of all would cancel, so it gets a sum without it.
+    leads = (mantissa != 0) & (exponent == top)
+    leads &= groups.spread(groups.count(leads, leads.shape, exponent.dtype)) == 1
+    rest, _, second = add((mantissa != 0) & ~leads)
+    return jnp.where(leads, rest, whole - terms), jnp.where(leads, second, top)
+
+
+def _first_derivative(groups: Groups, x: Array, direction: Array) -> Array:
+    """The product without i and j is the cofactor of i over x_j."""
+    f = _take_apart(groups, x)
+    mantissa, exponent = split(direction)
+    mantissa, exponent = mantissa / f.mantissa, exponent - f.exponent
+
+    def over(partners: Array, special: Array) -> Array:
+        size, power = _sum_of_others(groups, keep(partners, mantissa), exponent)
+        return ldexp(
+            times(size * f.others_mantissa, keep(size != 0, special)), power + f.others_exponent
+        )
+
+    # A special partner takes itself out. If other special factors remain, only zeros give a number.
+    specials = groups.spread(groups.count(f.special, x.shape, x.dtype)) - f.special.astype(
+        f.exponent.dtype
+    )
+    remaining = nan_where(
+        (specials > 1) & (f.other_infinities > 0), (specials == 1).astype(f.exponent.dtype)
+    )
+    return over(~f.special, f.others_special()) + over(f.special, remaining)
+
+
+def _evaluate(groups: Groups, x: Array, directions: list[Array]) -> Array:
+    if 0 in x.shape:
+        return directions[0]
+    if len(directions) == 1:
+        return _first_derivative(groups, x, directions[0])
+    rows, ids, restore = groups.as_rows(x)
+    return restore(jets.product_of_others(rows, [groups.as_rows(v)[0] for v in directions], ids))
+
+
+_derivative: Symmetric = Symmetric(
+    _evaluate, lambda groups, x, directions, dx: _derivative(groups, x, [*directions, dx])
+)

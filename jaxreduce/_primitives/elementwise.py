@@ -1,14 +1,18 @@
-"""Element-wise pieces of derivative rules. XLA fuses them."""
+"""Element-wise pieces of derivative rules. XLA fuses them.
 
+XLA's arithmetic takes a subnormal for zero on the CPU, so what must see one reads its bits.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreduce import _dtypes
-from jaxreduce._call import Call, Operands
-from jaxreduce._dtypes import DType
+from jaxreduce._kernels import dtypes
+from jaxreduce._kernels.dtypes import DType
+from jaxreduce._primitives.stored import stored
 
 
 def both(a: Array | None, b: Array | None) -> Array | None:
@@ -16,31 +20,36 @@ def both(a: Array | None, b: Array | None) -> Array | None:
     return b if a is None else a if b is None else a & b
 
 
-def live(call: Call, operands: Operands) -> Array | None:
-    """The elements that are neither masked nor skipped."""
-    return both(operands.mask, ~jnp.isnan(operands.x) if call.skip_nan else None)
-
-
 def keep(mask: Array | None, x: Array, fill: Any = 0) -> Array:
     return x if mask is None else jnp.where(mask, x, fill)
 
 
-def widen(x: Array, dtype: DType) -> Array:
-    """`x` in the working precision of `dtype`. It stays real or complex."""
-    real = _dtypes.real_of(_dtypes.working(dtype))
-    return x.astype(_dtypes.complex_of(real) if _dtypes.is_complex(x.dtype) else real)
+def nan_where(mask: Array, x: Array) -> Array:
+    """A NaN is made only where it is wanted: `debug_nans` would stop at a constant."""
+    nan = abs(jnp.where(mask, np.float32(np.inf), np.float32(0)) * 0)
+    return jnp.where(mask, nan.astype(x.dtype), x)
+
+
+def add_all(terms: Sequence[Array | None]) -> Array:
+    """The sum of those that are given, of which there is at least one."""
+    first, *rest = (term for term in terms if term is not None)
+    return sum(rest, first)
+
+
+def by_parts(function: Callable[[Array], Array], x: Array) -> Array:
+    if dtypes.is_complex(x.dtype):
+        return lax.complex(function(x.real), function(x.imag))
+    return function(x)
 
 
 def times(x: Array, factor: Array) -> Array:
-    """`x` times a real factor, part by part if it is complex."""
-    if _dtypes.is_complex(x.dtype):
-        return lax.complex(x.real * factor, x.imag * factor)
-    return x * factor
+    """`x` times a real factor. A complex product would make NaN of an infinite part."""
+    return by_parts(lambda part: part * factor, x)
 
 
 def inner(x: Array, y: Array) -> Array:
     """Re(conj(x) y)."""
-    return x.real * y.real + x.imag * y.imag if _dtypes.is_complex(x.dtype) else x * y
+    return x.real * y.real + x.imag * y.imag if dtypes.is_complex(x.dtype) else x * y
 
 
 def _bits(x: Array) -> Array:
@@ -48,15 +57,57 @@ def _bits(x: Array) -> Array:
 
 
 def same(a: Array, b: Array) -> Array:
-    """a == b for real floats. XLA's own comparison takes subnormals for zero."""
+    """a == b for real floats of one dtype."""
+    a, b = (x.astype(dtypes.native(x.dtype)) for x in (a, b))
     a_bits, b_bits = _bits(a), _bits(b)
     return (a == b) & ((a_bits == b_bits) | ((a_bits | b_bits) << 1 == 0))
+
+
+def scaled(x: Array, factor: Array | float) -> Array:
+    """`x` times a power of two that may lift it out of the subnormals."""
+
+    def scale(part: Array) -> Array:
+        info, bits, product = jnp.finfo(part.dtype), _bits(part), part * factor
+        grains = bits & ((1 << info.bits - 1) - 1)  # a subnormal is so many of the least one
+        # By the exponent's field, since XLA would fold a product of constants to 0.
+        field = _bits(jnp.asarray(factor, part.dtype)) + ((info.minexp - info.nmant) << info.nmant)
+        size = grains.astype(part.dtype) * lax.bitcast_convert_type(jnp.maximum(field, 0), part.dtype)
+        subnormal = (grains > 0) & (grains < 1 << info.nmant)
+        exact = jnp.where(bits < 0, -size, size) + (product - lax.stop_gradient(product))
+        return jnp.where(subnormal, exact, product)
+
+    return by_parts(scale, x)
+
+
+def converted(x: Array, dtype: DType) -> Array:
+    """`x.astype(dtype)`, with no subnormal lost on the way to double precision."""
+    real = dtypes.real_of(dtype)
+    if real != dtypes.FLOAT64 or not dtypes.is_inexact(x.dtype) or dtypes.real_of(x.dtype) == real:
+        return lax.convert_element_type(x, dtype)
+
+    def convert(part: Array) -> Array:
+        small = abs(part) < 1
+        lifted = scaled(keep(small, part), 2.0**64).astype(real)
+        return jnp.where(small, lifted * 2.0**-64, part.astype(real))
+
+    return by_parts(convert, x.astype(dtypes.working(x.dtype))).astype(dtype)
+
+
+def loadable(x: Array, dtype: DType) -> Array:
+    """`x`, if a kernel for `dtype` converts it on load; else a converted copy."""
+    return x if dtypes.loads_as(x.dtype, dtype) else stored(converted(x, dtype))
+
+
+def widen(x: Array, dtype: DType | None = None) -> Array:
+    """`x` in the working precision of `dtype`, or of its own. It stays real or complex."""
+    real = dtypes.real_of(dtypes.working(x.dtype if dtype is None else dtype))
+    return converted(x, dtypes.complex_of(real) if dtypes.is_complex(x.dtype) else real)
 
 
 def exponent_of(x: Array) -> Array:
     """floor(log2) of the larger part, as a float, within the range of `power_of_two` both ways."""
     x = lax.stop_gradient(x)
-    size = jnp.maximum(abs(x.real), abs(x.imag)) if _dtypes.is_complex(x.dtype) else abs(x)
+    size = jnp.maximum(abs(x.real), abs(x.imag)) if dtypes.is_complex(x.dtype) else abs(x)
     info = jnp.finfo(size.dtype)
     exponent = (_bits(size) >> info.nmant) + (info.minexp - 1)
     return jnp.clip(exponent, info.minexp, -info.minexp).astype(size.dtype)
@@ -68,6 +119,12 @@ def power_of_two(exponent: Array) -> Array:
     return lax.bitcast_convert_type(field << info.nmant, exponent.dtype)
 
 
+def split(x: Array) -> tuple[Array, Array]:
+    """A mantissa and an exponent. The mantissa is 0 only for 0, and near 1 for a normal number."""
+    exponent = exponent_of(x)
+    return scaled(x, power_of_two(-exponent)), exponent
+
+
 def ldexp(x: Array, exponent: Array) -> Array:
     """x * 2^exponent for x near 1, and any exponent that is a whole number."""
     limit = -jnp.finfo(exponent.dtype).minexp
@@ -76,8 +133,20 @@ def ldexp(x: Array, exponent: Array) -> Array:
     return times(times(x, power_of_two(half)), power_of_two(rest))
 
 
+def reciprocal(x: Array) -> Array:
+    """1 / x, and 0 where x is."""
+    return keep(x != 0, 1 / keep(x != 0, x, 1))
+
+
 def ratio(x: Array, size: Array) -> Array:
     """x / size, and 0 where size is. XLA multiplies by a reciprocal, which could underflow."""
-    vanishes = size == 0
     scale = power_of_two(-exponent_of(size))
-    return times(times(x, scale), keep(~vanishes, 1 / keep(~vanishes, size * scale, 1)))
+    return times(scaled(x, scale), reciprocal(scaled(size, scale)))
+
+
+def direction(x: Array) -> Array:
+    """x / |x|, and 0 at 0, even where |x| overflows."""
+    mantissa, _ = split(x)
+    if not dtypes.is_complex(x.dtype):
+        return jnp.sign(mantissa)
+    return times(mantissa, reciprocal(abs(mantissa)))

@@ -1,156 +1,147 @@
-"""Each segment reduction on a matrix of rows, with its derivative."""
+"""Which elements make up each output: those along some axes, or the rows with one id.
 
-from collections.abc import Callable
-from typing import Any
+Reductions and their derivatives are written once, over these groups. An array has either a value
+for each element or one for each group. `total` goes from the first to the second, `spread` goes
+back, and each is the transpose of the other.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreduce import _dtypes
-from jaxreduce._cofactors import Product, cofactor_tangents, cofactors, times_cofactor
-from jaxreduce._elementwise import keep, same, times, widen
-from jaxreduce._extremes import kernel_for
-from jaxreduce._logsumexp import shifted
-from jaxreduce._products import join, part_dtypes, product_kernel
-from jaxreduce._segment_primitive import as_index, look_up, reduce_rows, sum_rows
-from jaxreduce._sums import integer_mean_kernel
+from jaxreduce._kernels import dtypes
+from jaxreduce._kernels.call import Axes, Call, Operands, Outputs, Shape
+from jaxreduce._kernels.catalogue import Kernel
+from jaxreduce._kernels.dtypes import DType
+from jaxreduce._lowering import specs
+from jaxreduce._primitives import linear, segments
+from jaxreduce._primitives.elementwise import both, keep
+from jaxreduce._primitives.reduction import Reduction
 
-# From a matrix of rows, their ids and the number of segments, to a matrix.
-Rule = Callable[[Array, Array, Any], Array]
-
-
-def _with_jvp(tangent_of: Callable[..., Array]) -> Callable[[Rule], Rule]:
-    """Gives a rule the derivative `tangent_of(result, x, ids, segments, dx)`."""
-
-    def decorate(rule: Rule) -> Rule:
-        wrapped = jax.custom_jvp(rule, nondiff_argnums=(2,))
-
-        @wrapped.defjvp
-        def jvp(segments: Any, primals: Any, tangents: Any) -> tuple[Array, Any]:
-            result = wrapped(*primals, segments)
-            if not _dtypes.is_inexact(primals[0].dtype):
-                return result, np.zeros(result.shape, jax.typeof(result).to_tangent_aval().dtype)
-            dx = widen(tangents[0], result.dtype)
-            return result, tangent_of(result, *primals, segments, dx).astype(result.dtype)
-
-        return wrapped
-
-    return decorate
+# The elements as a matrix in which each group is a run of rows, the rows' ids, and the way back.
+Rows = tuple[Array, Array, Callable[[Array], Array]]
 
 
-def _count(flags: Array, ids: Array, segments: Any, dtype: _dtypes.DType) -> Array:
-    return reduce_rows("sum", _dtypes.term_type(dtype), [dtype], flags, ids, segments)[0]
+def _static(**options: Any) -> Any:
+    return dataclasses.field(metadata={"static": True}, **options)
 
 
-def _is_kept(ids: Array, segments: Any) -> Array:
-    return as_index(ids, segments)[:, None] >= 0
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Along:
+    """The elements along some axes. A group's value keeps those axes, with size 1."""
+
+    axes: Axes = _static()
+    mask: Array | None = None
+    skip_nan: bool = _static(default=False)
+    devices: tuple[Any, ...] = _static(default=())  # named axes, which only sums and `any` take
+
+    may_be_empty: ClassVar = False  # by its nature, and not by a mask or a shape
+
+    def reduce(
+        self,
+        reduction: Reduction,
+        kernel: Kernel,
+        outputs: Mapping[str, DType],
+        x: Array,
+        y: Array | None = None,
+        *,
+        initial: Any = None,
+        ddof: float = 0.0,
+    ) -> Outputs:
+        """The named outputs of a kernel, in the dtypes that are given for them."""
+        call = Call(kernel, self.axes, (), self.skip_nan, ddof, self.devices).giving(**outputs)
+        return reduction(call, Operands(x, y, self.mask, initial))
+
+    def live(self, x: Array) -> Array | None:
+        """The elements that are neither masked, skipped nor dropped. None means all."""
+        return both(self.mask, ~jnp.isnan(x) if self.skip_nan else None)
+
+    def only(self, mask: Array | None) -> "Along":
+        return dataclasses.replace(self, mask=both(self.mask, mask))
+
+    def whole(self) -> "Along":
+        """With nothing masked or skipped."""
+        return Along(self.axes)
+
+    def total(self, x: Array, mask: Array | None = None) -> Array:
+        return linear.total(x, self.axes, mask)
+
+    def dot(self, x: Array, y: Array) -> Array:
+        return linear.dot(x, y, self.axes, x.dtype)
+
+    def count(self, mask: Array | None, shape: Shape, dtype: DType) -> Array:
+        return linear.count(mask, shape, self.axes, dtypes.real_of(dtype))
+
+    def spread(self, value: Array, like: Array | None = None) -> Array:
+        """Each group's value for its elements. Without `like`, it only broadcasts against them."""
+        return value if like is None else linear.broadcast_with(value, like)
+
+    def as_rows(self, x: Array) -> Rows:
+        front = range(len(self.axes))
+        moved = jnp.moveaxis(specs.replicated(x), self.axes, front)
+        rows, columns = math.prod(moved.shape[: len(front)]), math.prod(moved.shape[len(front) :])
+
+        def restore(matrix: Array) -> Array:
+            return linear.broadcast_with(
+                jnp.moveaxis(matrix.reshape(moved.shape), front, self.axes), x
+            )
+
+        return moved.reshape(rows, columns), jnp.zeros(rows, np.int32), restore
 
 
-def sum_rule(x: Array, ids: Array, segments: Any) -> Array:
-    return max_rule(x, ids, segments) if x.dtype.kind == "b" else sum_rows(x, ids, segments)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ById:
+    """In each column of a matrix, the rows with one id. The groups' values are a matrix too."""
+
+    ids: Array
+    segments: Any = _static()
+
+    may_be_empty: ClassVar = True
+
+    def reduce(
+        self,
+        reduction: Reduction,
+        kernel: Kernel,
+        outputs: Mapping[str, DType],
+        x: Array,
+        *,
+        initial: Any = None,
+    ) -> Outputs:
+        call = Call(kernel, (0,), ()).giving(**outputs)
+        return segments.reduce_rows(reduction, call, x, self.ids, self.segments, initial)
+
+    def live(self, x: Array) -> Array:
+        return segments.as_index(self.ids, self.segments)[:, None] >= 0
+
+    def whole(self) -> "ById":
+        return self
+
+    def total(self, x: Array, mask: Array | None = None) -> Array:
+        return segments.sum_rows(keep(mask, x), self.ids, self.segments)
+
+    def dot(self, x: Array, y: Array) -> Array:
+        return self.total(x * y)
+
+    def count(self, mask: Array | None, shape: Shape, dtype: DType) -> Array:
+        assert mask is not None
+        return segments.sum_rows(mask, self.ids, self.segments, dtypes.real_of(dtype))
+
+    def spread(self, value: Array, like: Array | None = None) -> Array:
+        """A dropped row gets zeros."""
+        return segments.look_up(value, self.ids)
+
+    def as_rows(self, x: Array) -> Rows:
+        index = segments.as_index(self.ids, self.segments)
+        order = jnp.argsort(index)
+        return x[order], index[order], lambda matrix: matrix[jnp.argsort(order)]
 
 
-def _mean_tangent(result: Array, x: Array, ids: Array, segments: Any, dx: Array) -> Array:
-    sizes = _count(_is_kept(ids, segments), ids, segments, _dtypes.real_of(dx.dtype))
-    return times(sum_rows(dx, ids, segments), 1 / jnp.maximum(sizes, 1))
-
-
-@_with_jvp(_mean_tangent)
-def mean_rule(x: Array, ids: Array, segments: Any) -> Array:
-    inexact = _dtypes.is_inexact(x.dtype)
-    op, terms = ("mean", _dtypes.term_type(x.dtype)) if inexact else integer_mean_kernel(x.dtype)
-    return reduce_rows(f"{op}_or_zero", terms, [_dtypes.inexact_of(x.dtype)], x, ids, segments)[0]
-
-
-def _extreme_tangent(result: Array, x: Array, ids: Array, segments: Any, dx: Array) -> Array:
-    hits = same(x, look_up(result, ids))
-    return sum_rows(keep(hits, dx), ids, segments) / jnp.maximum(
-        _count(hits, ids, segments, dx.dtype), 1
-    )
-
-
-def _extreme(op: str, x: Array, ids: Array, segments: Any) -> Array:
-    if x.dtype.kind == "b":
-        return reduce_rows("any" if op == "max" else "all", "i32", [x.dtype], x, ids, segments)[0]
-    if x.dtype.itemsize < 4 and not _dtypes.is_inexact(x.dtype):
-        # An empty segment gets the far end of the 32-bit range.
-        wide = np.dtype("uint32" if _dtypes.is_unsigned(x.dtype) else "int32")
-        (result,) = reduce_rows(*kernel_for(op, x.dtype), [wide], x, ids, segments)
-        return jnp.clip(result, jnp.iinfo(x.dtype).min, jnp.iinfo(x.dtype).max).astype(x.dtype)
-    return reduce_rows(*kernel_for(op, x.dtype), [x.dtype], x, ids, segments)[0]
-
-
-min_rule = _with_jvp(_extreme_tangent)(lambda x, ids, segments: _extreme("min", x, ids, segments))
-max_rule = _with_jvp(_extreme_tangent)(lambda x, ids, segments: _extreme("max", x, ids, segments))
-
-
-def _product_parts(x: Array, ids: Array, segments: Any) -> tuple[Array, Array]:
-    parts = part_dtypes(x.dtype)
-    *values, exponent = reduce_rows(
-        *product_kernel(x.dtype), [*parts, *parts, parts[0]], x, ids, segments
-    )
-    return join(values[len(parts) :]), exponent
-
-
-@_with_jvp(lambda mantissa, x, ids, segments, dx: mantissa * sum_rows(dx / x, ids, segments))
-def _mantissa(x: Array, ids: Array, segments: Any) -> Array:
-    return _product_parts(x, ids, segments)[0]
-
-
-def _product(x: Array, ids: Array, segments: Any) -> Product:
-    nonzero = keep(x != 0, x, 1)
-    zeros = _count(x == 0, ids, segments, _dtypes.real_of(x.dtype))
-    parts = (zeros, _mantissa(nonzero, ids, segments), _product_parts(nonzero, ids, segments)[1])
-    return Product(*(look_up(part, ids) for part in parts))
-
-
-def _cofactor_tangent(_: Array, x: Array, ids: Array, segments: Any, dx: Array) -> Array:
-    def pool(terms: list[Array]) -> list[Array]:
-        return [look_up(sum_rows(terms[0], ids, segments), ids)]
-
-    def least(values: list[Array]) -> Array:
-        return look_up(min_rule(values[0], ids, segments), ids)
-
-    return cofactor_tangents([x], [dx], _product(x, ids, segments), pool, least)[0]
-
-
-@_with_jvp(_cofactor_tangent)
-def _cofactors(x: Array, ids: Array, segments: Any) -> Array:
-    return cofactors(x, _product(x, ids, segments))
-
-
-def _prod_tangent(result: Array, x: Array, ids: Array, segments: Any, dx: Array) -> Array:
-    x = keep(_is_kept(ids, segments), widen(x, x.dtype), 1)
-    return sum_rows(times_cofactor(_cofactors(x, ids, segments), dx), ids, segments)
-
-
-@_with_jvp(_prod_tangent)
-def prod_rule(x: Array, ids: Array, segments: Any) -> Array:
-    if x.dtype.kind == "b":
-        return min_rule(x, ids, segments)
-    return join(reduce_rows(*product_kernel(x.dtype), part_dtypes(x.dtype), x, ids, segments))
-
-
-def _softmax_tangent(y: Array, x: Array, ids: Array, segments: Any, dx: Array) -> Array:
-    weighted = y * keep(_is_kept(ids, segments), dx)
-    return weighted - y * look_up(sum_rows(weighted, ids, segments), ids)
-
-
-@_with_jvp(_softmax_tangent)
-def softmax_rule(x: Array, ids: Array, segments: Any) -> Array:
-    """In working precision. It is 0 for a dropped row, and where a segment is all -inf."""
-    dtype = _dtypes.working(x.dtype)
-    _, *parts = reduce_rows("logsumexp", _dtypes.term_type(dtype), [dtype] * 3, x, ids, segments)
-    peak, scaled_sum = (look_up(part, ids) for part in parts)
-    counts = _is_kept(ids, segments) & (peak != -jnp.inf)
-    return jnp.exp(shifted(widen(x, dtype), peak, counts)) / keep(counts, scaled_sum, 1)
-
-
-@_with_jvp(
-    lambda _, x, ids, segments, dx: sum_rows(softmax_rule(x, ids, segments) * dx, ids, segments)
-)
-def logsumexp_rule(x: Array, ids: Array, segments: Any) -> Array:
-    dtype = _dtypes.inexact_of(x.dtype)
-    return reduce_rows("logsumexp", _dtypes.term_type(dtype), [dtype], x, ids, segments)[0]
+Groups = Along | ById

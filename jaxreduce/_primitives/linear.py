@@ -12,43 +12,43 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import ad, batching, mlir
 
-from jaxreduce import _compat, _dtypes
-from jaxreduce._arguments import Axes
-from jaxreduce._call import Call, Operands, vary_alike, with_spec
-from jaxreduce._dtypes import DType
-from jaxreduce._elementwise import inner, keep, live, times, widen
-from jaxreduce._primitive import Reduction
-from jaxreduce._view import new_primitive
+from jaxreduce import _compat
+from jaxreduce._kernels import dtypes
+from jaxreduce._kernels.call import Axes, Call, Operands, Outputs, Shape
+from jaxreduce._kernels.catalogue import find
+from jaxreduce._kernels.dtypes import DType
+from jaxreduce._lowering import specs
+from jaxreduce._primitives.base import new_primitive
+from jaxreduce._primitives.elementwise import add_all, both, inner, keep, times, widen
+from jaxreduce._primitives.reduction import Reduction
+from jaxreduce._primitives.stand_ins import Pool
+
+
+def sum_call(axes: Axes, dtype: DType, devices: tuple[Any, ...] = ()) -> Call:
+    return Call(find("sum", dtype), axes, (("value", dtype),), devices=devices)
 
 
 def total(x: Array, axes: Axes, mask: Array | None = None, devices: tuple[Any, ...] = ()) -> Array:
     """The exact sum, with the reduced axes kept."""
     if not axes and not devices:
         return keep(mask, x)
-    call = Call("sum", _dtypes.term_type(x.dtype), axes, (x.dtype,), devices=devices)
-    return sum_p(call, Operands(x, mask=mask))
+    return sum_p(sum_call(axes, x.dtype, devices), Operands(x, mask=mask))["value"]
 
 
-def dot(x: Array, y: Array, axes: Axes, dtype: DType) -> Array:
+def dot(x: Array, y: Array, axes: Axes, dtype: DType, read_as: DType | None = None) -> Array:
     """The exact Re(sum(conj(x) y)), with the reduced axes kept."""
-    return dot_p(Call("dot", _dtypes.term_type(dtype), axes, (dtype,)), Operands(x, y))
+    kernel = find("dot", dtype if read_as is None else read_as)
+    return dot_p(Call(kernel, axes, (("value", dtype),)), Operands(x, y))["value"]
 
 
-def scale_rows(x: Array, factors: Array) -> Array:
-    """x * factors, whose transpose in the factors is an exact dot product with no temporary."""
-    return dot(x, factors, (), x.dtype)
-
-
-def count(
-    mask: Array | None, shape: Sequence[Any], axes: Axes, dtype: DType, devices: Any = ()
-) -> Array:
+def count(mask: Array | None, shape: Shape, axes: Axes, dtype: DType, devices: Any = ()) -> Array:
     """How many terms each output has, as floats."""
     if mask is None:
         size = math.prod([*(shape[d] for d in axes), *map(lax.axis_size, devices)])
         return _as_float(size, dtype)
     repeats = math.prod(shape[d] for d in axes if mask.shape[d] == 1)
-    call = Call("sum", _dtypes.term_type(dtype), axes, (dtype,), devices=devices)
-    return sum_p(call, Operands(mask)) * _as_float(repeats, dtype)
+    found = sum_p(sum_call(axes, dtype, devices), Operands(mask))["value"]
+    return found * _as_float(repeats, dtype)
 
 
 def _as_float(size: Any, dtype: DType) -> Array:
@@ -56,60 +56,59 @@ def _as_float(size: Any, dtype: DType) -> Array:
     return jnp.asarray(float(size) if isinstance(size, int) else size).astype(dtype)
 
 
-def broadcast(x: Array, shape: Sequence[Any], spec: Sequence[Any] | None = None) -> Array:
+def broadcast(x: Array, shape: Shape, spec: Sequence[Any] | None = None) -> Array:
     """Stretches axes of size 1. `spec` gives the explicit mesh axes of the result."""
-    own = tuple(jax.typeof(x).sharding.spec)
-    spec = own if spec is None else tuple(spec)
-    if x.shape == tuple(shape) and spec == own:
+    spec = specs.spec_of(x) if spec is None else tuple(spec)
+    if x.shape == tuple(shape) and spec == specs.spec_of(x):
         return x
     return broadcast_p.bind(x, shape=tuple(shape), spec=spec)
 
 
-def broadcast_like(x: Array, like: Array) -> Array:
-    return broadcast(x, like.shape, jax.typeof(like).sharding.spec)
+def broadcast_with(x: Array, *others: Array) -> Array:
+    """`x` with the shape and the sharding that it and the others broadcast to."""
+    avals = [jax.typeof(v) for v in (*others, x)]
+    return broadcast(x, lax.broadcast_shapes(*(a.shape for a in avals)), specs.common_spec(avals))
 
 
-def stretched_axes(shape: Sequence[Any], full: Sequence[Any]) -> Axes:
+def stretched_axes(shape: Shape, full: Shape) -> Axes:
     return tuple(d for d, size in enumerate(shape) if size == 1 and full[d] != 1)
 
 
-def as_cotangent(value: Array, aval: Any) -> Array:
+def _as_cotangent(value: Array, aval: Any) -> Array:
     """`value`, which has no axis that `aval` lacks, with the type of `aval`."""
     return broadcast(value.astype(aval.dtype), aval.shape, aval.sharding.spec)
 
 
-def _shape_of(operands: Operands) -> tuple[int, ...]:
-    avals = (getattr(x, "aval", x) for x in operands.present())
-    return lax.broadcast_shapes(*(aval.shape for aval in avals))
+def _shape_of(operands: Operands[Any]) -> Shape:
+    return operands.map(lambda x: getattr(x, "aval", x)).shape()
 
 
-def _sum_stand_in(call: Call, operands: Operands) -> list[Array]:
-    dtype, mask = call.dtypes[0], live(call, operands)
-    wide = _dtypes.working(dtype) if _dtypes.is_inexact(dtype) else dtype
-    x = operands.x.astype(wide)
-    terms = jnp.ones_like(x, _dtypes.real_of(wide))
-    sums = [jnp.sum(keep(mask, v), call.axes, v.dtype, keepdims=True) for v in (x, terms)]
-    result, size = lax.psum(sums, call.devices) if call.devices else sums
-    if operands.initial is not None:
-        result += operands.initial.astype(wide)
-    return [result / size.astype(wide) if call.op.endswith("mean") else result]
+def _sum_stand_in(pool: Pool, call: Call, operands: Operands[Array]) -> Outputs:
+    if not dtypes.is_inexact(call.dtype):
+        operands = operands.map(lambda x: x.astype(dtypes.native(call.dtype)))
+    value = add_all([pool.sum(operands.x), operands.initial])
+    if call.kernel.divides:
+        size = jnp.maximum(pool.size(value.dtype), int(call.kernel.empty_is_zero))
+        value /= size.astype(value.dtype)
+    return {"value": value}
 
 
-def _sum_jvp(call: Call, operands: Operands, tangents: Operands) -> Any:
-    (result,) = sum_p.bind(call, operands)
+def _sum_tangent(call: Call, operands: Operands[Array], tangents: Operands[Any]) -> Array:
+    """d sum(x) = sum(dx), over the elements that count."""
     if tangents.x is None:
-        return [result], [broadcast_like(tangents.initial, result)]
-    linear = Operands(tangents.x, mask=live(call, operands), initial=tangents.initial)
-    return [result], sum_p.bind(call._replace(skip_nan=False), linear)
+        assert tangents.initial is not None
+        return broadcast_with(tangents.initial, sum_p(call, operands)["value"])
+    mask = both(operands.mask, ~jnp.isnan(operands.x) if call.skip_nan else None)
+    return sum_p(call._replace(skip_nan=False), tangents._replace(mask=mask))["value"]
 
 
-def _sum_transpose(call: Call, operands: Operands, cotangent: Array) -> Operands:
+def _sum_transpose(call: Call, operands: Operands[Any], cotangent: Array) -> Operands[Any]:
     shape, mask = _shape_of(operands), operands.mask
-    found = Operands(None)
-    if ad.is_undefined_primal(operands.initial):
+    found: Operands[Any] = Operands(None)
+    if isinstance(operands.initial, ad.UndefinedPrimal):
         aval = operands.initial.aval
         share = total(cotangent, stretched_axes(aval.shape, cotangent.shape))
-        found = found._replace(initial=as_cotangent(_once_over(share, aval, call.devices), aval))
+        found = found._replace(initial=_as_cotangent(_once_over(share, aval, call.devices), aval))
     if not ad.is_undefined_primal(operands.x):
         return found
 
@@ -117,14 +116,14 @@ def _sum_transpose(call: Call, operands: Operands, cotangent: Array) -> Operands
     if call.devices and not _compat.varying(aval) & set(call.devices):
         # Without shard_map's type checks, each device's copy of the result has its own cotangent.
         cotangent = total(cotangent, (), devices=call.devices)
-    if call.op.endswith("mean"):
-        cotangent = widen(cotangent, cotangent.dtype)
-        terms = count(mask, shape, call.axes, _dtypes.real_of(cotangent.dtype), call.devices)
-        cotangent = times(cotangent, 1 / jnp.maximum(terms, 1))
-    (cotangent,) = vary_alike([cotangent], _compat.varying(aval))
+    if call.kernel.divides:
+        cotangent = widen(cotangent)
+        size = count(mask, shape, call.axes, dtypes.real_of(cotangent.dtype), call.devices)
+        cotangent = times(cotangent, 1 / jnp.maximum(size, 1))
+    (cotangent,) = specs.vary_alike([cotangent], _compat.varying(aval))
     if stretched := stretched_axes(aval.shape, shape):
-        return found._replace(x=as_cotangent(total(cotangent, stretched, mask), aval))
-    return found._replace(x=as_cotangent(keep(mask, as_cotangent(cotangent, aval)), aval))
+        return found._replace(x=_as_cotangent(total(cotangent, stretched, mask), aval))
+    return found._replace(x=_as_cotangent(keep(mask, _as_cotangent(cotangent, aval)), aval))
 
 
 def _once_over(share: Array, aval: Any, devices: tuple[Any, ...]) -> Array:
@@ -134,47 +133,52 @@ def _once_over(share: Array, aval: Any, devices: tuple[Any, ...]) -> Array:
     return keep(lax.axis_index(devices) == 0, share)
 
 
-sum_p = Reduction("sum", _sum_stand_in, _sum_jvp, _sum_transpose)
+sum_p = Reduction("sum", _sum_stand_in)
+sum_p.define_linear(_sum_tangent, _sum_transpose)
 
 
-def _dot_stand_in(call: Call, operands: Operands) -> list[Array]:
-    x, y = (widen(v, call.dtypes[0]) for v in operands[:2])
-    return [jnp.sum(inner(x, y), call.axes, keepdims=True)]
+def _dot_stand_in(pool: Pool, call: Call, operands: Operands[Array]) -> Outputs:
+    if not dtypes.is_inexact(call.dtype):
+        operands = operands.map(lambda x: x.astype(dtypes.native(call.dtype)))
+    return {"value": pool.sum(inner(*operands.present()))}
 
 
-def _dot_jvp(call: Call, operands: Operands, tangents: Operands) -> Any:
+def _dot_tangent(call: Call, operands: Operands[Array], tangents: Operands[Any]) -> Array:
+    """d dot(x, y) = dot(dx, y) + dot(x, dy)."""
     pairs = [(tangents.x, operands.y), (operands.x, tangents.y)]
-    terms = [dot_p(call, Operands(x, y)) for x, y in pairs if x is not None and y is not None]
-    return dot_p.bind(call, operands), [sum(terms[1:], terms[0])]
+    shares = [dot_p(call, Operands(x, y)) for x, y in pairs if x is not None and y is not None]
+    return add_all([share["value"] for share in shares])
 
 
-def _dot_transpose(call: Call, operands: Operands, cotangent: Array) -> Operands:
-    role = 0 if ad.is_undefined_primal(operands.x) else 1
-    aval, other = operands[role].aval, operands[1 - role]
-    dtype = call.dtypes[0]
+def _dot_transpose(call: Call, operands: Operands[Any], cotangent: Array) -> Operands[Any]:
+    in_x = ad.is_undefined_primal(operands.x)
+    unknown, other = operands.present()[:: 1 if in_x else -1]
+    aval, dtype = unknown.aval, call.dtype
     if not (stretched := stretched_axes(aval.shape, _shape_of(operands))):
         spread = broadcast(widen(cotangent, dtype), aval.shape, aval.sharding.spec)
         share = times(widen(other, dtype).conj(), spread)
-    elif _dtypes.is_complex(other.dtype):
-        real, imag = (dot(cotangent, part, stretched, dtype) for part in (other.real, other.imag))
-        share = lax.complex(real, -imag)
     else:
         # Straight into a narrower operand's dtype, where a kernel can, so as to round once.
-        narrower = _dtypes.term_type(dtype) == "f64" or aval.dtype.itemsize <= 4
-        result = aval.dtype if narrower else dtype
-        share = dot_p(Call("dot", call.terms, stretched, (result,)), Operands(cotangent, other))
-    share = as_cotangent(share, aval)
-    return Operands(None, share) if role else Operands(share)
+        read_as, own = call.kernel.term_dtype, dtypes.real_of(aval.dtype)
+        result = own if own.itemsize <= read_as.itemsize else dtype
+        parts = [other.real, -other.imag] if dtypes.is_complex(other.dtype) else [other]
+        share, *imaginary = (dot(cotangent, part, stretched, result, read_as) for part in parts)
+        share = lax.complex(share, *imaginary) if imaginary else share
+    share = _as_cotangent(share, aval)
+    return Operands(share) if in_x else Operands(None, share)
 
 
-dot_p = Reduction("dot", _dot_stand_in, _dot_jvp, _dot_transpose)
+dot_p = Reduction("dot", _dot_stand_in)
+dot_p.define_linear(_dot_tangent, _dot_transpose)
 
 
-def _broadcast_aval(aval: Any, *, shape: tuple[Any, ...], spec: tuple[Any, ...]) -> Any:
-    return aval.update(shape=shape, sharding=with_spec([aval], spec))
+def _broadcast_aval(aval: Any, *, shape: Shape, spec: tuple[Any, ...]) -> Any:
+    mesh = jax.sharding.get_abstract_mesh() if aval.sharding.mesh.empty else aval.sharding.mesh
+    sharding = jax.NamedSharding(mesh, jax.P(*spec))
+    return _compat.changed(aval, shape=shape, sharding=sharding)
 
 
-def _lower_broadcast(ctx: Any, x: Any, *, shape: tuple[Any, ...], spec: tuple[Any, ...]) -> Any:
+def _lower_broadcast(ctx: Any, x: Any, *, shape: Shape, spec: tuple[Any, ...]) -> Any:
     sharding = ctx.avals_out[0].sharding
     explicit = sharding if sharding.mesh.explicit_axes else None
 
@@ -185,15 +189,13 @@ def _lower_broadcast(ctx: Any, x: Any, *, shape: tuple[Any, ...], spec: tuple[An
 
 
 def _broadcast_transpose(cotangent: Any, x: Any, *, shape: Any, spec: Any) -> list[Any]:
-    return [as_cotangent(total(cotangent, stretched_axes(x.aval.shape, shape)), x.aval)]
+    return [_as_cotangent(total(cotangent, stretched_axes(x.aval.shape, shape)), x.aval)]
 
 
 def _batch_broadcast(values: Any, dims: Any, *, shape: Any, spec: Any) -> tuple[Array, int]:
     (x,), (at,) = values, dims
-    entry = jax.typeof(x).sharding.spec[at]
-    return broadcast(
-        x, (*shape[:at], x.shape[at], *shape[at:]), (*spec[:at], entry, *spec[at:])
-    ), at
+    shape = (*shape[:at], x.shape[at], *shape[at:])
+    return broadcast(x, shape, (*spec[:at], specs.spec_of(x)[at], *spec[at:])), at
 
 
 broadcast_p = new_primitive("broadcast")

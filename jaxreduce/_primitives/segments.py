@@ -8,51 +8,47 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad, batching, mlir
 
-from jaxreduce import _compat, _dtypes, _ffi, _lowering
-from jaxreduce._call import Call, vary_alike, with_spec
-from jaxreduce._cofactors import split
-from jaxreduce._elementwise import keep, widen
-from jaxreduce._extremes import far_end
-from jaxreduce._logsumexp import Parts
-from jaxreduce._primitive import define_jvp
-from jaxreduce._view import new_primitive
+from jaxreduce import _compat
+from jaxreduce._kernels import ffi
+from jaxreduce._kernels.call import Call, Outputs
+from jaxreduce._kernels.dtypes import DType
+from jaxreduce._lowering import platforms
+from jaxreduce._lowering.specs import replicated, vary_alike
+from jaxreduce._primitives import stand_ins
+from jaxreduce._primitives.base import new_primitive
+from jaxreduce._primitives.elementwise import keep
+from jaxreduce._primitives.linear import sum_call, sum_p
+from jaxreduce._primitives.reduction import Reduction
 
 MAX_ROWS = 2**31 - 2
 
 
-def replicated(x: Array) -> Array:
-    """On an explicit mesh, `x` whole on every device: the kernels are not partitioned."""
-    aval = jax.typeof(x)
-    return (
-        jax.sharding.reshard(x, with_spec([aval], [None] * x.ndim))
-        if any(aval.sharding.spec)
-        else x
-    )
-
-
-def reduce_rows(
-    op: str, terms: str, dtypes: Sequence[Any], data: Array, ids: Array, segments: Any
-) -> list[Array]:
-    """A kernel's outputs for each segment. It has no derivative, unless it is a sum."""
+def _bind(data: Array, ids: Array, segments: Any, **params: Any) -> list[Array]:
     if any(isinstance(size, int) and size > MAX_ROWS for size in (data.shape[0], segments)):
         raise ValueError(
             f"jaxreduce: {data.shape[0]} rows into `num_segments`={segments}, counting any "
             f"vmap, are more than the {MAX_ROWS} allowed. Reduce them in pieces."
         )
-    call = Call(op, terms, (0,), tuple(dtypes))
-    return segment_p.bind(
-        *vary_alike([replicated(data), replicated(ids)]), call=call, segments=segments
-    )
+    operands = vary_alike([replicated(data), replicated(ids)])  # the kernels are not partitioned
+    return segment_p.bind(*operands, segments=segments, **params)
 
 
-def sum_rows(data: Array, ids: Array, segments: Any) -> Array:
-    return reduce_rows("sum", _dtypes.term_type(data.dtype), [data.dtype], data, ids, segments)[0]
+def reduce_rows(
+    reduction: Reduction, call: Call, data: Array, ids: Array, segments: Any, initial: Any = None
+) -> Outputs:
+    """A kernel's outputs for each segment. `initial` is a NumPy scalar."""
+    params = {"call": call, "stand_in": reduction.stand_in, "initial": initial}
+    return call.named(_bind(data, ids, segments, **params))
+
+
+def sum_rows(data: Array, ids: Array, segments: Any, dtype: DType | None = None) -> Array:
+    call = sum_call((0,), data.dtype if dtype is None else dtype)
+    return reduce_rows(sum_p, call, data, ids, segments)["value"]
 
 
 def look_up(table: Array, ids: Array) -> Array:
@@ -67,44 +63,33 @@ def as_index(ids: Array, size: Any) -> Array:
     )
 
 
+def wrapped(ids: Array, size: Any) -> Array:
+    """Negative ids count from the end."""
+    wide = ids if ids.dtype.itemsize >= 4 else ids.astype(np.int32)
+    return jnp.where(wide < 0, wide + jnp.asarray(size, wide.dtype), wide)
+
+
 def _like(aval: Any, rows: Any, dtype: Any) -> Any:
-    return aval.update(shape=(rows, aval.shape[1]), dtype=dtype, weak_type=False)
+    return _compat.changed(aval, shape=(rows, aval.shape[1]), dtype=dtype, weak_type=False)
 
 
-def _stand_in(call: Call, segments: Any, data: Array, ids: Array) -> Sequence[Array]:
-    ids, dtype = as_index(ids, segments), call.dtypes[0]
-    x = widen(data, dtype) if _dtypes.is_inexact(dtype) else data.astype(dtype)
-    add_up = functools.partial(jax.ops.segment_sum, segment_ids=ids, num_segments=segments)
-    if call.op.endswith(("min", "max")):
-        pick = jax.ops.segment_min if call.op.endswith("min") else jax.ops.segment_max
-        return [pick(x, ids, segments)]
-    if call.op.endswith("prod"):
-        product = jax.ops.segment_prod(x, ids, segments)
-        if len(call.dtypes) == 1:
-            return [product]
-        mantissa, exponent = split(product)
-        parts = [
-            [v.real, v.imag] if call.op == "complex_prod" else [v] for v in (product, mantissa)
-        ]
-        return [*parts[0], *parts[1], exponent]
-    if call.op == "logsumexp":
-        peak = jax.ops.segment_max(x, ids, segments)
-        shift = keep(jnp.isfinite(peak), peak)
-        scaled_sum = add_up(jnp.exp(x - _gather(shift, ids)))
-        return Parts(shift + jnp.log(scaled_sum), peak, scaled_sum, jnp.log(scaled_sum))
-    if call.op == "sum":
-        return [add_up(x)]
-    return [add_up(x) / jnp.maximum(add_up(jnp.ones_like(x.real)), 1).astype(x.dtype)]
-
-
-def _lower(platform: str | None, ctx: Any, *values: Any, call: Call, segments: Any) -> Any:
+def _lower(
+    platform: str | None,
+    ctx: Any,
+    *values: Any,
+    call: Call,
+    segments: Any,
+    stand_in: stand_ins.StandIn,
+    initial: Any,
+) -> Any:
     def run(data: Array, ids: Array) -> list[Array]:
+        start = None if initial is None else jnp.asarray(initial)
         if platform is None:
-            results = _stand_in(call, segments, data, ids)
-            return [x.astype(dtype) for x, dtype in zip(results, call.dtypes, strict=False)]
-        selects = call.op.endswith(("min", "max")) and _dtypes.is_inexact(data.dtype)
-        initial = far_end(call.op, data.dtype) if selects else None
-        return _ffi.segment(platform, call, data, ids, initial, segments)
+            return stand_ins.by_index(
+                stand_in, call, data, as_index(ids, segments), start, segments
+            )
+        data, ids = map(platforms.native, (data, ids))
+        return call.results_from(ffi.segment(platform, call, data, ids, start, segments))
 
     return _compat.lower_unchecked(run, ctx, values)
 
@@ -131,10 +116,10 @@ def _end_to_end(
     return matrix.reshape(axis.size * matrix.shape[1], matrix.shape[2]), index.ravel()
 
 
-def _batch_reduction(axis: Any, values: Any, dims: Any, *, call: Call, segments: Any) -> Any:
-    run: Any = functools.partial(reduce_rows, call.op, call.terms, call.dtypes)
+def _batch_reduction(axis: Any, values: Any, dims: Any, *, segments: Any, **params: Any) -> Any:
+    run: Any = functools.partial(_bind, **params)
     if dims[0] is None and dims[1] is None:
-        return run(*values, segments), [None] * len(call.dtypes)
+        return run(*values, segments), [None] * len(params["call"].outputs)
     width = [size for d, size in enumerate(values[0].shape) if d != dims[0]][1]
     if dims[1] is None:
         results = run(_side_by_side(values[0], dims[0]), values[1], segments)
@@ -143,14 +128,14 @@ def _batch_reduction(axis: Any, values: Any, dims: Any, *, call: Call, segments:
     return [x.reshape(axis.size, segments, width) for x in results], [0] * len(results)
 
 
-def _reduction_jvp(primals: Any, tangents: Any, *, call: Call, segments: Any) -> Any:
-    results = segment_p.bind(*primals, call=call, segments=segments)
-    if call.op != "sum":
-        return results, [None] * len(results)
-    return results, segment_p.bind(tangents[0], primals[1], call=call, segments=segments)
+def _sum_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+    """Only sums are differentiated here. The others are inside a `differentiable` function."""
+    call = params["call"]
+    assert call == sum_call((0,), call.dtype), f"{call.kernel} has no derivative of its own"
+    return _bind(*primals, **params), _bind(tangents[0], primals[1], **params)
 
 
-def _transpose_reduction(cotangents: Any, data: Any, ids: Array, **_: Any) -> list[Any]:
+def _transpose_sum(cotangents: Any, data: Any, ids: Array, **_: Any) -> list[Any]:
     cotangent = ad.instantiate_zeros(cotangents[0])
     return [look_up(cotangent, ids).astype(data.aval.dtype), None]
 
@@ -158,12 +143,12 @@ def _transpose_reduction(cotangents: Any, data: Any, ids: Array, **_: Any) -> li
 segment_p = new_primitive("segment")
 segment_p.multiple_results = True
 segment_p.def_abstract_eval(
-    lambda data, ids, *, call, segments: [_like(data, segments, d) for d in call.dtypes]
+    lambda data, ids, *, call, segments, **_: [_like(data, segments, d) for _, d in call.outputs]
 )
-_lowering.on_each_platform(segment_p, _lower)
+platforms.on_each_platform(segment_p, _lower)
 batching.fancy_primitive_batchers[segment_p] = _batch_reduction
-define_jvp(segment_p, _reduction_jvp)
-ad.primitive_transposes[segment_p] = _transpose_reduction
+ad.primitive_jvps[segment_p] = _sum_jvp
+ad.primitive_transposes[segment_p] = _transpose_sum
 
 
 def _gather(table: Array, ids: Array) -> Array:

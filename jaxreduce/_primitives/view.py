@@ -4,22 +4,17 @@ Under vmap those two move the mapped axis to the front, which would hide from a 
 rule where the axis lies in memory. This leaves it in place.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax import Array, lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import ad, batching, mlir
+
+from jaxreduce import _compat
+from jaxreduce._primitives.base import new_primitive
 
 Sources = tuple[int | None, ...]
-
-
-def new_primitive(name: str) -> Primitive:
-    primitive = Primitive(f"jaxreduce_{name}")
-    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
-    return primitive
 
 
 def view(x: Array, sources: Sequence[int | None]) -> Array:
@@ -39,7 +34,8 @@ def _apply(x: Array, *, sources: Sources) -> Array:
 
 def _aval(aval: Any, *, sources: Sources) -> Any:
     spec = [None if d is None else aval.sharding.spec[d] for d in sources]
-    return aval.update(
+    return _compat.changed(
+        aval,
         shape=tuple(1 if d is None else aval.shape[d] for d in sources),
         sharding=aval.sharding.update(spec=jax.sharding.PartitionSpec(*spec)),
     )

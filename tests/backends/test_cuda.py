@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 from oracle import assert_keeps_promise, slices
 
 import jaxreduce as jr
-from jaxreduce import _ffi
+from jaxreduce._kernels import ffi
 
 TUNINGS = {
     "one warp": {"thread_bits": 5, "column_bits": 2},
@@ -75,7 +75,7 @@ def test_segments_under_any_tuning(tuned, width):
 @pytest.mark.parametrize("size", [0, 17, 100, 1000, 5000])
 def test_any_scratch_suffices(set_tuning, monkeypatch, size):
     set_tuning(**TUNINGS["always split"])
-    monkeypatch.setattr(_ffi, "scratch_bytes", lambda x: size)
+    monkeypatch.setattr(ffi, "scratch_bytes", lambda x: size)
     x = data.cancelling((3, 30_000 + size), 1, np.float32)
     assert_keeps_promise("sum", jax.jit(lambda x: jr.sum(x, 1))(x), x)
 
@@ -83,7 +83,7 @@ def test_any_scratch_suffices(set_tuning, monkeypatch, size):
 def test_too_little_scratch_for_segments_is_an_error(set_tuning):
     arguments = np.ones((1000, 1), np.float32), np.zeros(1000, np.int32)
     with pytest.raises(Exception, match="scratch is too small"):
-        results = _ffi.custom_call(
+        results = ffi.custom_call(
             "cuda", "jaxreduce_segment_v1", [((1, 1), np.float32)], arguments, 999, op="sum_f32"
         )
         jax.block_until_ready(results)

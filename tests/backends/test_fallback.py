@@ -10,7 +10,7 @@ import pytest
 from programs import compiled, kernel_calls
 
 import jaxreduce as jr
-from jaxreduce import _backend
+from jaxreduce._kernels import backend
 
 WHERE, IDS = data.mask((6, 5)) | np.eye(6, 5, dtype=bool), np.array([0, 2, 2, -1, 0, 9])
 MASKED = [*data.MASKABLE, "all", "any"]
@@ -39,8 +39,8 @@ def test_stand_ins_agree_with_the_kernels(monkeypatch, dtype):
     x = data.of_any_dtype((6, 5), dtype) if dtype == np.int32 else data.normal((6, 5), dtype)
     expected = jax.jit(with_gradient)(x)
 
-    monkeypatch.setattr(_backend, "platforms", set())
-    _backend.warn_of_fallback.cache_clear()
+    monkeypatch.setattr(backend, "platforms", set())
+    backend.warn_of_fallback.cache_clear()
     jax.clear_caches()
     with warnings.catch_warnings(record=True, action="always") as caught:
         program = compiled(with_gradient, x)
@@ -63,8 +63,8 @@ def test_stand_ins_agree_with_the_kernels(monkeypatch, dtype):
     ("platform", "remedy"), [("tpu", "Run on a CPU"), ("cuda", "JAXREDUCE_CUDA=ON")]
 )
 def test_the_warning_says_how_to_get_the_kernels(monkeypatch, platform, remedy):
-    monkeypatch.setattr(_backend, "platforms", {"cpu"})
-    _backend.warn_of_fallback.cache_clear()
+    monkeypatch.setattr(backend, "platforms", {"cpu"})
+    backend.warn_of_fallback.cache_clear()
     with pytest.warns(jr.FallbackWarning, match=f"{platform}.*{remedy}"):
         lowered = (
             jax.jit(lambda x: jr.sum(x)).trace(np.ones(3)).lower(lowering_platforms=(platform,))

@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose
 
 import jaxreduce as jr
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 half_precision = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 
 

@@ -7,7 +7,7 @@ import pytest
 from jax.errors import ConcretizationTypeError
 
 import jaxreduce as jr
-from jaxreduce import _ffi
+from jaxreduce._kernels import ffi
 
 X, IDS = np.ones((3, 4), np.float32), np.zeros(3, np.int32)
 
@@ -93,7 +93,7 @@ def call_handler(target="reduce", arguments=(X,), results=(((3, 1), np.float32),
     platform = "cpu" if jax.default_backend() == "cpu" else "cuda"
     name = f"jaxreduce_{target}_v1"
     return jax.block_until_ready(
-        _ffi.custom_call(platform, name, results, arguments, 1 << 21, **attributes)
+        ffi.custom_call(platform, name, results, arguments, 1 << 21, **attributes)
     )
 
 

@@ -26,7 +26,7 @@ def test_round_trip_in_a_fresh_process(tmp_path):
 
 
 def test_artefacts_of_the_first_format_still_run():
-    assert artefacts.check(Path(__file__).parent / "exported" / "v1") == 4
+    assert artefacts.check(Path(__file__).parents[1] / "backends" / "exported" / "v1") == 4
 
 
 def test_export_on_an_automatic_mesh_is_right():

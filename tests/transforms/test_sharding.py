@@ -16,7 +16,7 @@ from oracle import assert_keeps_promise, assert_same_bits, slices
 from programs import collective_bytes, compiled, kernel_calls, temporaries
 
 import jaxreduce as jr
-from jaxreduce import _compat
+from jaxreduce._lowering import automatic
 
 pytestmark = pytest.mark.usefixtures("cpu")
 either_mesh = pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_uneven_shards(rows):
         return jr.sum(x, 0), jr.mean(x), jr.max(x, 0), jr.argmax(x), jr.var(x, 0), jr.sum(x, 1)
 
     total, mean, greatest, position, variance, across = run(put(x, mesh))
-    x -= 1
+    x = x - 1  # not in place: the program may still be reading it
     assert_keeps_promise("sum", total, x.T)
     assert_keeps_promise("mean", mean, [x.ravel()])
     assert_keeps_promise("var", variance, x.T)
@@ -196,8 +196,7 @@ def test_mixed_and_partly_manual_meshes(kinds):
 
 
 def test_without_the_private_hook_the_answer_is_right(monkeypatch):
-    monkeypatch.setattr(_compat, "_NEEDS_DEVICES", None)
-    _compat._warn_of_gather.cache_clear()
+    monkeypatch.setattr(automatic, "_hook", None)
     x = data.cancelling((88, 3), 0, np.float32)
     with pytest.warns(RuntimeWarning, match="gathered"):
         result = jax.jit(lambda x: jr.sum(x, 0))(put(x, make_mesh((8,), AxisType.Auto), "a"))

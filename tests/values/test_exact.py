@@ -12,8 +12,10 @@ import pytest
 from oracle import FLOATS, assert_keeps_promise, assert_rounded, assert_same_bits, slices
 
 import jaxreduce as jr
-from jaxreduce import _cpu, _dtypes, _ffi
-from jaxreduce._call import Call, Operands
+from jaxreduce import _cpu
+from jaxreduce._kernels import ffi
+from jaxreduce._kernels.call import Call, Operands
+from jaxreduce._kernels.catalogue import find
 
 NAMES = ["sum", "mean", "l1_norm", "sum_squares", "l2_norm"]
 every_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -170,9 +172,9 @@ def test_complex_vecdot_conjugates_its_first_argument(kernels):
 def test_slow_path_alone_gives_the_same_bits(kernels, dtype, name, axis):
     x = np.concatenate([data.normal((9, 300), dtype), data.full_range((9, 300), dtype)])
     x[3, 7], x[4, 8] = np.inf, np.nan
-    call = Call(name, _dtypes.term_type(dtype), (axis,), (dtype,))
+    call = Call(find(name, dtype), (axis,), ()).giving(value=dtype)
     platform = "cpu" if jax.default_backend() == "cpu" else "cuda"
-    (slow,) = jax.jit(lambda x: _ffi.reduce(platform, call, Operands(x), slow=True))(x)
+    (slow,) = jax.jit(lambda x: ffi.reduce(platform, call, Operands(x), slow=True))(x)
     assert_keeps_promise(name, slow, slices(x, axis))
     assert_same_bits(slow, getattr(jr, name)(x, axis))
 

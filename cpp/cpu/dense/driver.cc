@@ -1,23 +1,15 @@
-#include "cpu/driver.h"
+#include "cpu/dense/driver.h"
 
 #include <algorithm>
 #include <cstring>
 #include <memory>
 #include <vector>
 
-#include "cpu/float_environment.h"
-#include "cpu/memory.h"
-#include "cpu/traverse.h"
+#include "cpu/dense/traverse.h"
+#include "cpu/runtime/counters.h"
+#include "cpu/runtime/float_environment.h"
 
 namespace jaxreduce::cpu {
-
-Counters counters;
-
-void Counters::note_heap(int64_t bytes) {
-  int64_t seen = largest_heap.load();
-  while (seen < bytes && !largest_heap.compare_exchange_weak(seen, bytes)) {
-  }
-}
 
 namespace {
 
@@ -40,15 +32,15 @@ class Driver {
                         size_of(problem_.operands[kFirst].dtype), pitch * kernel_.state_bytes);
     if (schedule.splits > 1) {
       for (const Range& range : run_split(tiles, schedule, pitch, threads)) {
-        fallback().run(range, threads);
+        slow_path().run(range, threads);
       }
       return;
     }
     const auto task = [&](int64_t index) {
-      Workspace workspace(staging_);
+      const OffStack<Workspace> workspace(staging_);
       const int64_t first = index * schedule.tiles_per_task;
       run_tiles(tiles, {first, std::min(first + schedule.tiles_per_task, tiles.count())},
-                workspace);
+                *workspace);
     };
     const int64_t tasks = ceil_div(tiles.count(), schedule.tiles_per_task);
     if (tasks == 1) return task(0);
@@ -57,19 +49,19 @@ class Driver {
   }
 
  private:
-  Driver fallback() const {
-    return Driver(problem_, *static_cast<const Kernel*>(kernel_.fallback), staging_);
+  Driver slow_path() const {
+    return Driver(problem_, *static_cast<const Kernel*>(kernel_.slow_path), staging_);
   }
 
   void run_tiles(const Tiling& tiles, Range which, Workspace& workspace) const {
     for (int64_t i = which.begin; i < which.end; ++i) {
       const Range outputs = tiles[i];
       const auto redo = [&](Range range) {
-        const Driver slow = fallback();
+        const Driver slow = slow_path();
         const Tiling again(slow.layout_, range);
         slow.run_tiles(again, {0, again.count()}, workspace);
       };
-      if (layout_.at_once) {
+      if (layout_.kind == LayoutKind::kFewTerms) {
         reduce_at_once(outputs, workspace, redo);
       } else {
         Tile tile = fold_tile(problem_, kernel_, layout_, outputs, {0, layout_.rows}, workspace);
@@ -86,8 +78,7 @@ class Driver {
                       .stride = plan.kept.last().stride,
                       .runs = int(layout_.rows),
                       .length = int(outputs.size()),
-                      .complete = true,
-                      .at_once = true};
+                      .extent = Patch::kAtOnce};
     Undecided undecided;
     if (Tile(problem_, kernel_, workspace, 0).reduce(patch, outputs, undecided)) {
       redo_undecided(undecided, outputs, redo);
@@ -108,19 +99,19 @@ class Driver {
                     pitch * kernel_.word_bytes};
     };
     threads.run(tasks, [&](int64_t task) {
-      Workspace workspace(staging_);
+      const OffStack<Workspace> workspace(staging_);
       const int64_t index = task % tiles.count(), split = task / tiles.count();
       const int64_t first_row = split * schedule.rows_per_split;
       const Range rows{first_row, std::min(first_row + schedule.rows_per_split, layout_.rows)};
-      const Tile tile = fold_tile(problem_, kernel_, layout_, tiles[index], rows, workspace);
+      const Tile tile = fold_tile(problem_, kernel_, layout_, tiles[index], rows, *workspace);
       tile.copy(tile.states(), saved(index, split), tiles[index].size());
     });
 
     std::vector<Range> undecided;
-    Workspace workspace(staging_);
+    const OffStack<Workspace> workspace(staging_);
     for (int64_t index = 0; index < tiles.count(); ++index) {
       const int count = tiles[index].size();
-      Tile tile(problem_, kernel_, workspace, count);
+      Tile tile(problem_, kernel_, *workspace, count);
       tile.copy(saved(index, 0), tile.states(), count);
       for (int64_t split = 1; split < schedule.splits; ++split)
         tile.merge(saved(index, split), count);
@@ -132,7 +123,7 @@ class Driver {
     return undecided;
   }
 
-  // Writes a tile's results or states, and calls `redo` with each range that needs the fallback.
+  // Writes a tile's results or states, and calls `redo` with each range that needs the slow path.
   template <class Redo>
   void deliver(Tile& tile, Range outputs, Redo redo) const {
     if (problem_.stage == Stage::kPartial) {
@@ -148,7 +139,7 @@ class Driver {
   template <class Redo>
   void redo_undecided(const Undecided& undecided, Range outputs, Redo redo) const {
     const int count = outputs.size(), lanes = staging_.lanes;
-    const int unit = layout_.along ? 1 : layout_.wrap > 1 ? count : lanes;
+    const int unit = layout_.along() ? 1 : layout_.wrap > 1 ? count : lanes;
     const auto needs_redo = [&](int at) {
       return layout_.wrap > 1 ||
              (undecided.groups[at / lanes] >> at % lanes & ((1u << unit) - 1)) != 0;
@@ -189,11 +180,11 @@ void combine_states(const Problem& problem, const Kernel& kernel, const Staging&
   const int lanes = staging.lanes, tile_size = lane_capacity(kernel, lanes);
   constexpr int kTilesPerTask = 16;
   threads.run(ceil_div(exchange.count, kTilesPerTask * tile_size), [&](int64_t task) {
-    Workspace workspace(staging);
+    const OffStack<Workspace> workspace(staging);
     const int64_t end = std::min((task + 1) * kTilesPerTask * tile_size, exchange.count);
     for (int64_t first = task * kTilesPerTask * tile_size; first < end; first += tile_size) {
       const int count = std::min<int64_t>(tile_size, end - first);
-      Tile tile(problem, kernel, workspace, count);
+      Tile tile(problem, kernel, *workspace, count);
       tile.unpack(exchange.states + first * exchange.pitch, exchange.pitch, exchange.parts,
                   exchange.count * exchange.pitch);
       Undecided undecided;

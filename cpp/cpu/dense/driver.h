@@ -1,23 +1,10 @@
-// Runs a problem: it deals tiles to threads, and gives undecided outputs to the fallback.
+// Runs a problem: it deals tiles to threads, and gives undecided outputs to the slow path.
 #pragma once
 
-#include <atomic>
-
-#include "cpu/kernel.h"
-#include "cpu/threads.h"
+#include "cpu/runtime/kernel.h"
+#include "cpu/runtime/threads.h"
 
 namespace jaxreduce::cpu {
-
-// Totals for the process, by which tests and benchmarks see which paths ran.
-struct Counters {
-  std::atomic<int64_t> calls;
-  std::atomic<int64_t> tasks;         // that were offered to other threads
-  std::atomic<int64_t> redone;        // outputs that a fallback ran
-  std::atomic<int64_t> largest_heap;  // the most bytes of scratch that one call held
-
-  void note_heap(int64_t bytes);
-};
-extern Counters counters;
 
 void run(const Problem& problem, const Kernel& kernel, const Staging& staging, Threads& threads);
 

@@ -1,4 +1,4 @@
-#include "cpu/layout.h"
+#include "cpu/dense/layout.h"
 
 #include <algorithm>
 #include <numeric>
@@ -8,7 +8,8 @@ namespace {
 
 // From this many vectors on, merging a row's lanes costs less than transposing it.
 constexpr int kLongRowVectors = 8;
-// Tiles of rows are small enough to be in the second-level cache when a fallback reads them again.
+// Tiles of rows are small enough to be in the second-level cache when the slow path reads them
+// again.
 constexpr int kRowTileElements = 1 << 16;
 // Short rows are transposed, folded and finished in the first-level cache.
 constexpr int kShortRowTile = 512;
@@ -26,6 +27,118 @@ int floor_to(int64_t x, int multiple) {
   return std::max<int64_t>(divide(x, multiple), 1) * multiple;
 }
 
+class LayoutChooser {
+ public:
+  LayoutChooser(const Problem& problem, const Kernel& kernel, int lanes)
+      : problem_(problem), plan_(problem.plan), kernel_(kernel), lanes_(lanes) {}
+
+  Layout choose() {
+    const bool rows = plan_.innermost_reduced;
+    if (rows && can_interleave()) return interleaved();
+    if (rows && rows_are_long()) return long_rows();
+
+    const bool few = has_few_terms();
+    if (!rows && !(few && columns_ >= lanes_ / 2)) layout_.wrap = rows_to_wrap();
+    if (layout_.wrap > 1) return across(LayoutKind::kFewColumns);
+
+    // Where a line of outputs is too small to pay for its calls, a tile gathers from several.
+    if (columns_ < lanes_ / 2 || line_is_small(few)) {
+      layout_.line = std::max<int64_t>(plan_.kept.count, 1);
+    }
+    if (few && layout_.line == columns_) return few_terms();
+    return rows ? short_rows() : across(LayoutKind::kColumns);
+  }
+
+ private:
+  bool can_interleave() const {
+    return plan_.reduced.rank > 1 && plan_.reduced.count >= 16 * row_ &&
+           row_ < kLongRowVectors * lanes_ && row_ * lanes_ <= capacity_;
+  }
+
+  bool rows_are_long() const {
+    return row_ >= kLongRowVectors * lanes_ || (row_ >= lanes_ && columns_ < lanes_ / 2);
+  }
+
+  bool has_few_terms() const {
+    return can_reduce_at_once(problem_, kernel_) && !problem_.row_order &&
+           plan_.reduced.rank == 1 && row_ > 0 &&
+           row_ <= (plan_.innermost_reduced ? kMaxStepsAtOnce : kMaxStreams);
+  }
+
+  bool line_is_small(bool few_terms) const {
+    return few_terms ? columns_ * row_ < kAtOnceCost
+                     : columns_ * layout_.rows < kTileCost || columns_ * row_ < kFoldCost;
+  }
+
+  int64_t stream_size() const { return plan_.reduced.axis[layout_.stream].size; }
+
+  // How many rows fill whole vectors side by side, or 1 if that does not pay.
+  int rows_to_wrap() const {
+    const int64_t width = columns_ * layout_.inner;
+    if (problem_.row_order || width >= 16 * lanes_) return 1;
+    const int wrap = lanes_ / std::gcd<int64_t>(width, lanes_);
+    // Regrouping pads the outputs of each of an interleaved tile's slots to whole vectors.
+    const int64_t needed =
+        wrap * (layout_.inner > 1 ? layout_.inner * round_up(columns_, lanes_) : width);
+    return needed <= capacity_ && stream_size() >= (width < lanes_ ? 2 : 8) * wrap ? wrap : 1;
+  }
+
+  Layout long_rows() {
+    layout_.kind = LayoutKind::kLongRows;
+    // The states of several rows are merged by transposing them, a square of lanes at a time.
+    const int most = std::max(capacity_ / (lanes_ * lanes_) * lanes_, 1);
+    layout_.tile = std::clamp<int64_t>(divide(kRowTileElements, row_), 1, most);
+    if (layout_.tile > lanes_) layout_.tile = floor_to(layout_.tile, lanes_);
+    layout_.steps = tile_elements_ / lanes_;
+    return layout_;
+  }
+
+  Layout short_rows() {
+    layout_.kind = LayoutKind::kShortRows;
+    layout_.steps = std::clamp<int64_t>(row_, 1, tile_elements_ / lanes_);
+    layout_.tile =
+        std::min({floor_to(tile_elements_ / layout_.steps, lanes_), kShortRowTile, capacity_});
+    return layout_;
+  }
+
+  Layout few_terms() {
+    layout_.kind = LayoutKind::kFewTerms;
+    layout_.tile = std::min(floor_to(tile_elements_ / row_, lanes_), kMaxTileLanes);
+    return layout_;
+  }
+
+  Layout interleaved() {
+    layout_.inner = row_;
+    layout_.rows /= row_;
+    layout_.stream -= 1;
+    layout_.wrap = rows_to_wrap();
+    return across(LayoutKind::kInterleaved);
+  }
+
+  // The kinds whose steps load neighbouring lanes as they lie.
+  Layout across(LayoutKind kind) {
+    layout_.kind = kind;
+    layout_.tile = layout_.wrap > 1 ? columns_ : floor_to(capacity_ / layout_.inner, lanes_);
+    const bool narrow_elements = size_of(problem_.operands[kFirst].dtype) < 4;
+    const int fewest = std::max(kernel_.min_block, narrow_elements ? 16 : 0);
+    // Narrow tiles take more rows at a time. More rows of wide ones would overflow the TLB.
+    const int64_t tile_lanes =
+        std::min<int64_t>(layout_.tile, layout_.line) * layout_.inner * layout_.wrap;
+    layout_.steps = std::max<int64_t>(tile_elements_ / round_up(tile_lanes, lanes_), fewest);
+    if (stream_size() <= kMaxStreams) layout_.steps = std::max<int>(layout_.steps, stream_size());
+    return layout_;
+  }
+
+  const Problem& problem_;
+  const Plan& plan_;
+  const Kernel& kernel_;
+  const int lanes_;
+  const int capacity_ = lane_capacity(kernel_, lanes_);
+  const int tile_elements_ = kTileBytes / size_of(kernel_.input);
+  const int64_t row_ = plan_.reduced.last().size, columns_ = plan_.kept.last().size;
+  Layout layout_{.stream = plan_.reduced.rank - 1, .rows = plan_.reduced.count, .line = columns_};
+};
+
 }  // namespace
 
 int lane_capacity(const Kernel& kernel, int lanes) {
@@ -37,72 +150,7 @@ bool can_reduce_at_once(const Problem& problem, const Kernel& kernel) {
 }
 
 Layout choose_layout(const Problem& problem, const Kernel& kernel, int lanes) {
-  const Plan& plan = problem.plan;
-  const int element_bytes = size_of(problem.operands[kFirst].dtype);
-  const int capacity = lane_capacity(kernel, lanes);
-  const int tile_elements = kTileBytes / size_of(kernel.input);
-  const int64_t row = plan.reduced.last().size, columns = plan.kept.last().size;
-  Layout layout{.stream = plan.reduced.rank - 1,
-                .rows = plan.reduced.count,
-                .line = columns,
-                .tile = 0,
-                .steps = 0};
-
-  if (plan.innermost_reduced) {
-    const bool interleaved = plan.reduced.rank > 1 && plan.reduced.count >= 16 * row &&
-                             row < kLongRowVectors * lanes && row * lanes <= capacity;
-    if (interleaved) {
-      layout.inner = row;
-      layout.rows /= row;
-      layout.stream -= 1;
-    } else if (row >= kLongRowVectors * lanes || (row >= lanes && columns < lanes / 2)) {
-      layout.along = true;
-      // The states of several rows are merged by transposing them, a square of lanes at a time.
-      const int most = std::max(capacity / (lanes * lanes) * lanes, 1);
-      layout.tile = std::clamp<int64_t>(divide(kRowTileElements, row), 1, most);
-      if (layout.tile > lanes) layout.tile = floor_to(layout.tile, lanes);
-      layout.steps = tile_elements / lanes;
-      return layout;
-    }
-  }
-
-  const bool transposed = plan.innermost_reduced && layout.inner == 1;
-  const int64_t width = columns * layout.inner;
-  const int64_t stream_size = plan.reduced.axis[layout.stream].size;
-  if (!transposed && !problem.row_order && width < 16 * lanes) {
-    const int wrap = lanes / std::gcd<int64_t>(width, lanes);
-    // Regrouping pads the outputs of each of an interleaved tile's slots to whole vectors.
-    const int64_t needed =
-        wrap * (layout.inner > 1 ? layout.inner * round_up(columns, lanes) : width);
-    if (needed <= capacity && stream_size >= (width < lanes ? 2 : 8) * wrap) layout.wrap = wrap;
-  }
-  const bool few_terms = can_reduce_at_once(problem, kernel) && !problem.row_order &&
-                         plan.reduced.rank == 1 && row > 0 &&
-                         row <= (transposed ? kMaxStepsAtOnce : kMaxStreams);
-  if (few_terms && columns >= lanes / 2) layout.wrap = 1;
-  const bool small = few_terms ? columns * row < kAtOnceCost
-                               : columns * layout.rows < kTileCost || columns * row < kFoldCost;
-  if (layout.wrap == 1 && layout.inner == 1 && (columns < lanes / 2 || small)) {
-    layout.line = std::max<int64_t>(plan.kept.count, 1);
-  }
-
-  layout.at_once = few_terms && layout.wrap == 1 && layout.line == columns;
-  if (layout.at_once) {
-    layout.tile = std::min(floor_to(tile_elements / row, lanes), kMaxTileLanes);
-  } else if (transposed) {
-    layout.steps = std::clamp<int64_t>(row, 1, tile_elements / lanes);
-    layout.tile =
-        std::min({floor_to(tile_elements / layout.steps, lanes), kShortRowTile, capacity});
-  } else {
-    layout.tile = layout.wrap > 1 ? columns : floor_to(capacity / layout.inner, lanes);
-    const int fewest = std::max(kernel.min_block, element_bytes < 4 ? 16 : 0);
-    // Narrow tiles take more rows at a time. More rows of wide ones would overflow the TLB.
-    const int64_t tile_lanes =
-        std::min<int64_t>(layout.tile, layout.line) * layout.inner * layout.wrap;
-    layout.steps = std::max<int64_t>(tile_elements / round_up(tile_lanes, lanes), fewest);
-    if (stream_size <= kMaxStreams) layout.steps = std::max<int64_t>(layout.steps, stream_size);
-  }
-  return layout;
+  return LayoutChooser(problem, kernel, lanes).choose();
 }
 
 Tiling::Tiling(const Layout& layout, Range outputs)
@@ -136,7 +184,7 @@ Schedule choose_schedule(const Layout& layout, int64_t tiles, int64_t outputs, i
     const int64_t task_bytes = std::max(kTaskBytes, bytes / (4 * kEnoughTasks));
     return {1, ceil_div(task_bytes, tile_bytes), layout.rows};
   }
-  const int64_t granule = layout.along ? 1024 : 64 * layout.wrap;
+  const int64_t granule = layout.along() ? 1024 : 64 * layout.wrap;
   const int64_t rows = round_up(ceil_div(layout.rows, splits), granule);
   return {ceil_div(layout.rows, rows), 1, rows};
 }

@@ -1,16 +1,8 @@
 // How a plan's terms are dealt to vector lanes, and its work to tasks. Only the shape decides, so
 // the bits of a result never depend on the number of threads.
-//
-//   long rows     (`along`)  each output has a vector of its own, which runs along its terms
-//   columns                  each output has a lane, and a step loads neighbouring outputs
-//   short rows               the same, with the tile transposed on the way
-//   few columns   (`wrap`)   several rows stand side by side, to fill whole vectors
-//   interleaved   (`inner`)  a short innermost reduced axis is spread over lanes, like a kept one
-//   few terms   (`at_once`)  short rows or columns are folded and finished in one call
-//   small pieces             a tile crosses lines of outputs, and its terms are gathered
 #pragma once
 
-#include "cpu/kernel.h"
+#include "cpu/runtime/kernel.h"
 
 namespace jaxreduce::cpu {
 
@@ -26,16 +18,26 @@ struct Range {
   int64_t size() const { return end - begin; }
 };
 
+enum class LayoutKind : uint8_t {
+  kLongRows,     // [outputs, many terms]: each output has a vector, which runs along its terms
+  kColumns,      // [terms, outputs]: each output has a lane, and a step loads neighbouring outputs
+  kShortRows,    // [outputs, some terms]: the same, with the tile transposed on the way
+  kFewColumns,   // [terms, few outputs]: `wrap` rows stand side by side, to fill whole vectors
+  kInterleaved,  // [terms, outputs, `inner` terms]: the last axis is spread over lanes too
+  kFewTerms,     // short rows or columns that are folded and finished in one call
+};
+
 struct Layout {
-  bool along = false;
-  bool at_once = false;
+  LayoutKind kind = LayoutKind::kColumns;
   int wrap = 1;
   int inner = 1;
-  int stream;    // the reduced axis that steps run along
-  int64_t rows;  // the number of terms, counting `inner` of them as one
-  int64_t line;  // no tile crosses a multiple of this many outputs
-  int tile;      // the most outputs that are folded together
-  int steps;     // the most terms that one fold gives to a lane
+  int stream;     // the reduced axis that steps run along
+  int64_t rows;   // the number of terms, counting `inner` of them as one
+  int64_t line;   // no tile crosses a multiple of this many outputs
+  int tile = 0;   // the most outputs that are folded together
+  int steps = 0;  // the most terms that one fold gives to a lane
+
+  bool along() const { return kind == LayoutKind::kLongRows; }
 };
 
 // The most lanes whose states, and a vector of padding, fit in kStateBytes.

@@ -1,4 +1,4 @@
-#include "cpu/reader.h"
+#include "cpu/dense/reader.h"
 
 #include <algorithm>
 #include <array>
@@ -26,7 +26,7 @@ bool is_stored_as(DType stored, DType wanted) {
 ptrdiff_t next_patch(const Patch& patch, int role, int element_bytes) {
   if (patch.along) return kPrefetchBytes;
   const int64_t run_stride = patch.run_stride[role];
-  if (!patch.complete) return patch.runs * run_stride * element_bytes;
+  if (patch.extent == Patch::kPartial) return patch.runs * run_stride * element_bytes;
   if (patch.length < run_stride) return patch.length * element_bytes;
   return std::max(patch.runs * run_stride * element_bytes, 2 * kPrefetchBytes);
 }
@@ -55,11 +55,12 @@ void gather_runs(const char* data, const Patch& patch, int role, int runs, int l
 
 void Reader::read(const Operand (&operands)[kRoles], const Patch& patch, const Kernel& kernel,
                   bool truth, Panel& panel) {
+  const bool at_once = patch.extent == Patch::kAtOnce;
   const bool guarded = operands[kMask].data || patch.ragged || panel.skip_nan;
   panel.bfloat16 = kernel.reads_bfloat16 && operands[kFirst].dtype == DType::kBF16 && !guarded &&
-                   !patch.at_once && lies_in_vectors(operands[kFirst], patch, kFirst);
+                   !at_once && lies_in_vectors(operands[kFirst], patch, kFirst);
   const DType type = panel.bfloat16 ? DType::kBF16 : kernel.input;
-  panel.in_rows = patch.at_once && lies_in_rows(operands[kFirst], patch);
+  panel.in_rows = at_once && lies_in_rows(operands[kFirst], patch);
   for (int role = 0; role < kernel.operands; ++role) {
     const Source source{operands[role], type, truth, role};
     panel.streams[role] = panel.in_rows ? read_rows(source, patch) : read_one(source, patch);

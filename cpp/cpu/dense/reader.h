@@ -4,22 +4,27 @@
 
 #include <span>
 
-#include "cpu/layout.h"
+#include "cpu/dense/layout.h"
 
 namespace jaxreduce::cpu {
 
 // `runs` runs of `length` elements. Element i of run r is at origin + r * run_stride + i * stride,
 // or, for an operand with a table, at origin + r * run_stride + table[i].
 struct Patch {
+  enum Extent : uint8_t {
+    kPartial,   // more runs follow these
+    kComplete,  // none do, so the next patch lies beside this one
+    kAtOnce,    // it is complete, and goes to Kernel::reduce
+  };
+
   Offsets origin;
   Offsets run_stride;
   Offsets stride;
   int runs;
   int length;
-  bool along = false;     // a run is one group's steps, not one step's groups
-  bool ragged = false;    // the lanes past `length` belong to live outputs, and must be masked
-  bool complete = false;  // no runs follow these, so the next patch lies beside this one
-  bool at_once = false;   // it is complete, and goes to Kernel::reduce
+  bool along = false;   // a run is one group's steps, not one step's groups
+  bool ragged = false;  // the lanes past `length` belong to live outputs, and must be masked
+  Extent extent = kPartial;
   const int64_t* tables[kRoles] = {};
   // If given, run r is at run_order[r] * run_stride. The entries past the runs are prefetched.
   std::span<const uint32_t> run_order = {};

@@ -1,10 +1,10 @@
-#include "cpu/tile.h"
+#include "cpu/dense/tile.h"
 
 #include <algorithm>
 #include <bit>
 #include <cstring>
 
-#include "cpu/float_environment.h"
+#include "cpu/runtime/float_environment.h"
 
 namespace jaxreduce::cpu {
 namespace {
@@ -121,7 +121,12 @@ void Tile::unpack(const char* from, int64_t pitch, int64_t parts, int64_t part_p
 
 void Tile::fold_initial(Range outputs) {
   const Operand& initial = problem_.initial;
-  Patch patch{{{0, 1, 0}}, {}, {}, 1, int(outputs.size())};
+  // A pair's second part follows its first.
+  Patch patch{.origin = {{0, 1, 0}},
+              .run_stride = {},
+              .stride = {},
+              .runs = 1,
+              .length = int(outputs.size())};
   if (initial.size > kernel_.operands) {
     int64_t* table = workspace_.tables[kFirst];
     int64_t offset = problem_.initial_offset(outputs.begin);

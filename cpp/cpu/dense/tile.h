@@ -1,11 +1,12 @@
 // The states of one tile of outputs, and all that is done to them on one thread.
 #pragma once
 
-#include "cpu/reader.h"
+#include "cpu/dense/reader.h"
+#include "cpu/runtime/memory.h"
 
 namespace jaxreduce::cpu {
 
-// A thread's working memory. It lives on the stack, and only the part in use is ever touched.
+// A thread's working memory. Only the part in use is ever touched.
 struct Workspace {
   explicit Workspace(const Staging& staging) : staging(staging), reader(staging) {}
 
@@ -52,7 +53,7 @@ class Tile {
   // Adds `initial` and writes the results. Returns whether any output is undecided.
   bool finish(Range outputs, Undecided& undecided);
 
-  // The same from a patch that is `at_once`, in place of the states.
+  // The same from a patch that is kAtOnce, in place of the states.
   bool reduce(const Patch& patch, Range outputs, Undecided& undecided);
 
  private:

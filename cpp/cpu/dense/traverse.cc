@@ -1,4 +1,4 @@
-#include "cpu/traverse.h"
+#include "cpu/dense/traverse.h"
 
 #include <algorithm>
 #include <numeric>
@@ -17,13 +17,13 @@ class Traversal {
         vector_(workspace.staging.lanes),
         capacity_(kTileBytes / size_of(kernel.input)),
         outputs_(outputs.size()),
-        inner_(layout.along ? vector_ : layout.inner),
+        inner_(layout.along() ? vector_ : layout.inner),
         lanes_(layout.wrap * outputs_ * inner_),
         origin_(problem.plan.kept.locate(outputs.begin)),
         tile_(problem, kernel, workspace, lanes_) {
     panel_.skip_nan = problem.skip_nan;
     number_lanes();
-    if (!layout.along) place_lanes(outputs);
+    if (!layout.along()) place_lanes(outputs);
   }
 
   Tile run(Range rows) {
@@ -35,7 +35,7 @@ class Traversal {
       const int64_t length = std::min(stream_.size - within, rows.end - row);
       const Offsets start =
           origin_ + stream_.stride * within + problem_.plan.reduced.locate(run, layout_.stream);
-      layout_.along ? fold_along(start, row, length) : fold_across(start, row, length);
+      layout_.along() ? fold_along(start, row, length) : fold_across(start, row, length);
       row += length;
     }
     tile_.collapse(layout_.wrap, outputs_, inner_);
@@ -47,9 +47,9 @@ class Traversal {
   void number_lanes() {
     int32_t* position = workspace_.lane_positions;
     panel_.position_step = layout_.wrap * inner_;
-    panel_.lane_positions_pitch = layout_.along || panel_.position_step == 1 ? 0 : vector_;
+    panel_.lane_positions_pitch = layout_.along() || panel_.position_step == 1 ? 0 : vector_;
     if (panel_.lane_positions_pitch == 0) {
-      for (int i = 0; i < vector_; ++i) position[i] = layout_.along ? i : 0;
+      for (int i = 0; i < vector_; ++i) position[i] = layout_.along() ? i : 0;
       return;
     }
     for (int w = 0; w < layout_.wrap; ++w) {
@@ -121,9 +121,14 @@ class Traversal {
     const Offsets& output_stride = problem_.plan.kept.last().stride;
     const int64_t body = length & -int64_t{vector_};
     const auto fold_piece = [&](int output, int runs, int64_t at, int size) {
-      fold({start + output_stride * output + stream_.stride * at, output_stride, stream_.stride,
-            runs, size, true, at == body},
-           row + at, output * vector_, fresh_ && at == 0);
+      const Patch patch{.origin = start + output_stride * output + stream_.stride * at,
+                        .run_stride = output_stride,
+                        .stride = stream_.stride,
+                        .runs = runs,
+                        .length = size,
+                        .along = true,
+                        .ragged = at == body};
+      fold(patch, row + at, output * vector_, fresh_ && at == 0);
     };
     const int together = std::max<int64_t>(divide(capacity_, std::max<int64_t>(body, 1)), 1);
     for (int output = 0; output < outputs_; output += together) {
@@ -141,14 +146,13 @@ class Traversal {
     const auto fold_steps = [&](int64_t step, int steps, int lanes, bool ragged) {
       const int most = capacity_ / steps & -vector_;
       for (int lane = 0; lane < lanes; lane += most) {
-        Patch patch{start + stream_.stride * (step * wrap),
-                    stream_.stride * wrap,
-                    lane_stride_,
-                    steps,
-                    std::min(most, lanes - lane),
-                    false,
-                    ragged,
-                    steps * wrap == stream_.size};
+        Patch patch{.origin = start + stream_.stride * (step * wrap),
+                    .run_stride = stream_.stride * wrap,
+                    .stride = lane_stride_,
+                    .runs = steps,
+                    .length = std::min(most, lanes - lane),
+                    .ragged = ragged,
+                    .extent = steps * wrap == stream_.size ? Patch::kComplete : Patch::kPartial};
         if (problem_.row_order) {
           patch.origin = origin_;
           patch.run_order = {problem_.row_order + row + step, size_t(length - step)};

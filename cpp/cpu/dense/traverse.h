@@ -1,7 +1,7 @@
 // Walks the terms of a tile of outputs, as its layout says.
 #pragma once
 
-#include "cpu/tile.h"
+#include "cpu/dense/tile.h"
 
 namespace jaxreduce::cpu {
 

@@ -1,4 +1,4 @@
-#include "cpu/dispatch.h"
+#include "cpu/runtime/dispatch.h"
 
 #include <atomic>
 #include <stdexcept>

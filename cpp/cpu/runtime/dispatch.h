@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "cpu/kernel.h"
+#include "cpu/runtime/kernel.h"
 
 namespace jaxreduce::cpu {
 

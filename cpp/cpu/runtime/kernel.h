@@ -58,6 +58,7 @@ struct Kernel : Signature {
   int min_block;
   bool rounds_up;       // fold and merge must be called with the rounding mode set upward
   bool reads_bfloat16;  // if unmasked
+  bool is_plain_sum;    // the exact sum of the elements themselves
   void (*clear)(States states, int groups);
   void (*fold)(States states, const Panel& panel, const Options& options);
   void (*merge)(States into, States from, int groups);

@@ -5,6 +5,8 @@
 
 #include <cstdint>
 #include <memory>
+#include <type_traits>
+#include <utility>
 
 namespace jaxreduce::cpu {
 
@@ -26,5 +28,41 @@ std::unique_ptr<T[]> allocate(int64_t count) {
   prefer_huge_pages(memory.get(), count * sizeof(T));
   return memory;
 }
+
+// A local variable that is too large for the stack: a call may run on a user's thread, whose stack
+// can be as small as 128 KiB. Each thread keeps the memory for its next one.
+template <class T>
+class OffStack {
+ public:
+  template <class... Arguments>
+  explicit OffStack(const Arguments&... arguments)
+      : slot_(spare_ ? std::move(spare_) : std::make_unique_for_overwrite<Slot>()) {
+    spare_ = std::move(slot_->next);
+    if constexpr (sizeof...(Arguments) > 0) {
+      value_ = new (slot_->bytes) T(arguments...);
+    } else {
+      value_ = new (slot_->bytes) T;  // uninitialised
+    }
+  }
+
+  ~OffStack() {
+    slot_->next = std::move(spare_);
+    spare_ = std::move(slot_);
+  }
+
+  T& operator*() const { return *value_; }
+  T* operator->() const { return value_; }
+
+ private:
+  static_assert(std::is_trivially_destructible_v<T>);
+  struct Slot {
+    alignas(T) char bytes[sizeof(T)];
+    std::unique_ptr<Slot> next;
+  };
+  static inline thread_local std::unique_ptr<Slot> spare_;
+
+  std::unique_ptr<Slot> slot_;
+  T* value_;
+};
 
 }  // namespace jaxreduce::cpu

@@ -1,4 +1,4 @@
-#include "cpu/threads.h"
+#include "cpu/runtime/threads.h"
 
 #include <algorithm>
 #include <atomic>
@@ -6,7 +6,7 @@
 #include <memory>
 #include <thread>
 
-#include "cpu/float_environment.h"
+#include "cpu/runtime/float_environment.h"
 
 namespace jaxreduce::cpu {
 namespace {

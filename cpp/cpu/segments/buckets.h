@@ -7,18 +7,10 @@
 #include <utility>
 #include <vector>
 
-#include "cpu/grouping.h"
-#include "cpu/memory.h"
+#include "cpu/runtime/memory.h"
+#include "cpu/segments/keys.h"
 
 namespace jaxreduce::cpu {
-
-// Equal pieces of a range, one for each task.
-struct Chunks {
-  int64_t size;
-  int64_t count = std::clamp<int64_t>(size >> 16, 1, 64);
-
-  Range operator[](int64_t i) const { return {size * i / count, size * (i + 1) / count}; }
-};
 
 template <class Payload>
 struct Entry {

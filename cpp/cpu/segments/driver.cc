@@ -1,6 +1,6 @@
 // A long segment is an ordinary reduction down columns. Short ones share a tile: wide rows give
 // each segment its own vectors, and narrow rows are gathered so that each output has a lane.
-#include "cpu/segments.h"
+#include "cpu/segments/driver.h"
 
 #include <algorithm>
 #include <bit>
@@ -9,12 +9,13 @@
 #include <ranges>
 #include <vector>
 
-#include "cpu/driver.h"
-#include "cpu/float_environment.h"
-#include "cpu/grouping.h"
-#include "cpu/ragged.h"
-#include "cpu/segment_table.h"
-#include "cpu/tile.h"
+#include "cpu/dense/driver.h"
+#include "cpu/dense/tile.h"
+#include "cpu/runtime/counters.h"
+#include "cpu/runtime/float_environment.h"
+#include "cpu/segments/grouping.h"
+#include "cpu/segments/ragged.h"
+#include "cpu/segments/table.h"
 
 namespace jaxreduce::cpu {
 namespace {
@@ -93,7 +94,7 @@ class Segments {
   // Calls `leave` for the segments that are long, or that it cannot decide.
   template <class Leave>
   void run_short(Range segments, Leave leave) const {
-    Workspace workspace(staging_);
+    const OffStack<Workspace> workspace(staging_);
     const bool narrow = width_ < staging_.lanes / 2;
     const int capacity =
         std::min(lane_capacity(kernel_, staging_.lanes), narrow ? kRaggedOutputs : kMaxTileLanes);
@@ -101,7 +102,7 @@ class Segments {
                          (width_ == staging_.padded(width_) || width_ > 8 * staging_.lanes);
     for (int64_t first = segments.begin; first < segments.end;) {
       if (!is_short(first) || at_once) {
-        if (!is_short(first) || !reduce_at_once(first, workspace)) leave(first);
+        if (!is_short(first) || !reduce_at_once(first, *workspace)) leave(first);
         ++first;
         continue;
       }
@@ -116,7 +117,7 @@ class Segments {
       for (int64_t column = 0; column < width_; column += capacity) {
         const int columns = std::min<int64_t>(capacity, width_ - column);
         const Range outputs{first * width_ + column, (some.end - 1) * width_ + column + columns};
-        Tile tile(all_, kernel_, workspace, outputs.size());
+        Tile tile(all_, kernel_, *workspace, outputs.size());
         Panel panel;
         narrow ? fold_ragged(all_, grouping_, some, kernel_, staging_, tile, panel)
                : fold_wide(tile, panel, some, column, columns);
@@ -135,8 +136,11 @@ class Segments {
 
   Patch patch_at(int64_t place, int rows, int64_t column, int columns) const {
     const Offsets stride{{unit_, unit_, 0}};
-    Patch patch{stride * (column + (order_ ? 0 : place * width_)), stride * width_, stride, rows,
-                columns};
+    Patch patch{.origin = stride * (column + (order_ ? 0 : place * width_)),
+                .run_stride = stride * width_,
+                .stride = stride,
+                .runs = rows,
+                .length = columns};
     if (order_) patch.run_order = {order_ + place, size_t(starts_[segments_] - place)};
     return patch;
   }
@@ -150,7 +154,7 @@ class Segments {
     for (int64_t column = 0; column < width_; column += most) {
       Patch patch =
           patch_at(starts_[segment], rows, column, std::min<int64_t>(most, width_ - column));
-      patch.complete = patch.at_once = true;
+      patch.extent = Patch::kAtOnce;
       const int64_t first = segment * width_ + column;
       Undecided undecided;
       if (tile.reduce(patch, {first, first + patch.length}, undecided)) return false;

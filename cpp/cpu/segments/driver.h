@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/segments.h"
-#include "cpu/kernel.h"
-#include "cpu/threads.h"
+#include "cpu/runtime/kernel.h"
+#include "cpu/runtime/threads.h"
 
 namespace jaxreduce::cpu {
 

@@ -1,4 +1,4 @@
-#include "cpu/ragged.h"
+#include "cpu/segments/ragged.h"
 
 #include <algorithm>
 #include <array>
@@ -17,9 +17,20 @@ constexpr auto kOnesThenZeros = [] {
   return mask;
 }();
 
-// Converts one operand's terms into `to`, output after output.
+// A few vectors of lanes share the length of their longest run.
+constexpr int kTogether = 2 * kMaxLanes;
+
+// Room for elements of 8 bytes.
+struct Buffers {
+  alignas(64) char gathered[kRaggedTerms * 8];
+  alignas(64) char terms[2][(kRaggedTerms + kSlack) * 8];
+  alignas(64) char tiles[kRoles][kShortSegment * kTogether * 8];
+};
+
+// Converts one operand's terms into `buffers.terms`, output after output.
 void line_up(const Problem& columns, const Grouping& grouping, Range segments, int role, DType type,
-             const Staging& staging, char* to) {
+             const Staging& staging, Buffers& buffers) {
+  char *const gathered = buffers.gathered, *const to = buffers.terms[role];
   const Operand& operand = columns.operands[role];
   const uint32_t *const starts = grouping.starts.get(), *const order = grouping.order.get();
   const int64_t width = columns.plan.kept.count,
@@ -27,7 +38,6 @@ void line_up(const Problem& columns, const Grouping& grouping, Range segments, i
   const int bytes = size_of(operand.dtype);
   const int count = (starts[segments.end] - starts[segments.begin]) * width;
   Runs terms{operand.data + int64_t{starts[segments.begin]} * bytes, 0, 1, count, 4096};
-  alignas(64) char gathered[kRaggedTerms * 8];
   if (order || row_stride != 1) {
     visit_size(bytes, [&]<class Bits>(Tag<Bits>) {
       Bits* next = reinterpret_cast<Bits*>(gathered);
@@ -51,9 +61,9 @@ void line_up(const Problem& columns, const Grouping& grouping, Range segments, i
 void fold_ragged(const Problem& columns, const Grouping& grouping, Range segments,
                  const Kernel& kernel, const Staging& staging, Tile& tile, Panel& panel) {
   const int width = columns.plan.kept.count, lanes = staging.lanes, bytes = size_of(kernel.input);
-  alignas(64) char terms[2][(kRaggedTerms + kSlack) * 8];
+  const OffStack<Buffers> buffers;
   for (int role = 0; role < kernel.operands; ++role) {
-    line_up(columns, grouping, segments, role, kernel.input, staging, terms[role]);
+    line_up(columns, grouping, segments, role, kernel.input, staging, *buffers);
   }
   // Where each lane's run starts, in `terms` and in kOnesThenZeros.
   int32_t term_starts[kRaggedOutputs], mask_starts[kRaggedOutputs];
@@ -67,9 +77,6 @@ void fold_ragged(const Problem& columns, const Grouping& grouping, Range segment
     }
   }
 
-  // A few vectors of lanes share the length of their longest run.
-  constexpr int kTogether = 2 * kMaxLanes;
-  alignas(64) char tiles[kRoles][kShortSegment * kTogether * 8];
   panel.fresh = true;
   for (int first = 0; first < outputs; first += kTogether) {
     const int count = std::min(kTogether, outputs - first);
@@ -80,11 +87,11 @@ void fold_ragged(const Problem& columns, const Grouping& grouping, Range segment
     const auto transpose = [&](int role, const void* data, const int32_t* starts, int size) {
       staging.transpose(
           {static_cast<const char*>(data), size, count, panel.steps, 0, starts + first}, size,
-          tiles[role], kTogether * size);
-      panel.streams[role] = {tiles[role], kTogether * size, lanes * size};
+          buffers->tiles[role], kTogether * size);
+      panel.streams[role] = {buffers->tiles[role], kTogether * size, lanes * size};
     };
     for (int role = 0; role < kernel.operands; ++role)
-      transpose(role, terms[role], term_starts, bytes);
+      transpose(role, buffers->terms[role], term_starts, bytes);
     transpose(kMask, kOnesThenZeros.data(), mask_starts, 4);
     tile.fold(panel, first);
   }

@@ -2,8 +2,8 @@
 // end, and a transposition then takes one run for each lane. So does the mask, from a run of ones.
 #pragma once
 
-#include "cpu/grouping.h"
-#include "cpu/tile.h"
+#include "cpu/dense/tile.h"
+#include "cpu/segments/grouping.h"
 
 namespace jaxreduce::cpu {
 

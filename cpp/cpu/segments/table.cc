@@ -1,14 +1,14 @@
-#include "cpu/segment_table.h"
+#include "cpu/segments/table.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstring>
 #include <vector>
 
-#include "cpu/buckets.h"
-#include "cpu/dispatch.h"
-#include "cpu/float_environment.h"
-#include "cpu/tile.h"
+#include "cpu/dense/tile.h"
+#include "cpu/runtime/float_environment.h"
+#include "cpu/segments/buckets.h"
 #include "reducers/bounded_sum.h"
 
 namespace jaxreduce::cpu {
@@ -61,7 +61,8 @@ class TableSum {
       if (keys.size() == 0) return;
       if (keys.begin == 0) rows.begin = first_row_with(problem_, ++keys.begin, rows);
       while (key_before(problem_, rows.begin) == keys.begin) --rows.begin;
-      State table[kMaxTileLanes / 2];
+      const OffStack<std::array<State, kMaxTileLanes / 2>> states;
+      State* const table = states->data();
       for (int64_t key = keys.begin; key < keys.end; key += most) {
         const int64_t count = std::min(most, keys.end - key);
         const int64_t end = first_row_with(problem_, key + count, rows);
@@ -118,7 +119,11 @@ class TableSum {
   }
 
   void add(const Runs& rows, const uint32_t* keys, uint32_t first_key, State* table) const {
-    alignas(64) double terms[kKeyStretch * kMaxWidth + kMaxLanes];
+    struct Doubles {
+      alignas(64) double at[kKeyStretch * kMaxWidth + kMaxLanes];
+    };
+    const OffStack<Doubles> doubles;
+    double* const terms = doubles->at;
     staging_.convert(rows, data_.dtype, reinterpret_cast<char*>(terms), DType::kF64, false);
     const FloatEnvironment upward(FloatEnvironment::kUpward);
     if (std::is_same_v<T, float> && width_ == 1 && !problem_.columns.options.divide) {
@@ -141,11 +146,11 @@ class TableSum {
   }
 
   void finish(Range segments, const State* tables, int64_t parts, int64_t pitch) {
-    Workspace workspace(staging_);
+    const OffStack<Workspace> workspace(staging_);
     const int64_t outputs = segments.size() * width_;
     for (int64_t first = 0; first < outputs; first += kMaxTileLanes / 2) {
       const int count = std::min<int64_t>(kMaxTileLanes / 2, outputs - first);
-      Tile tile(problem_.columns, kernel_, workspace, count);
+      Tile tile(problem_.columns, kernel_, *workspace, count);
       tile.unpack(reinterpret_cast<const char*>(tables + first), sizeof(State), parts,
                   pitch * sizeof(State));
       const int64_t begin = segments.begin * width_ + first;
@@ -167,16 +172,13 @@ class TableSum {
 
 bool sum_in_tables(const SegmentProblem& problem, IdOrder order, const Kernel& kernel,
                    const Staging& staging, Threads& threads) {
-  const Registry& registry = instruction_set().registry;
-  const DType stored = problem.columns.operands[kFirst].dtype;
-  if (problem.width() > kMaxWidth) return false;
+  if (!kernel.is_plain_sum || problem.width() > kMaxWidth) return false;
+  if (kernel.input == DType::kF64)
+    return TableSum<double>(problem, kernel, staging, threads).run(order);
   // Terms go straight to doubles, so they must not be ones that a float would round.
-  if (&kernel == registry.find("sum_f32")->reducer &&
-      (size_of(stored) < 4 || stored == DType::kF32)) {
-    return TableSum<float>(problem, kernel, staging, threads).run(order);
-  }
-  return &kernel == registry.find("sum_f64")->reducer &&
-         TableSum<double>(problem, kernel, staging, threads).run(order);
+  const DType stored = problem.columns.operands[kFirst].dtype;
+  return (size_of(stored) < 4 || stored == DType::kF32) &&
+         TableSum<float>(problem, kernel, staging, threads).run(order);
 }
 
 }  // namespace jaxreduce::cpu

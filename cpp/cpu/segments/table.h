@@ -3,8 +3,8 @@
 #pragma once
 
 #include "core/segments.h"
-#include "cpu/kernel.h"
-#include "cpu/threads.h"
+#include "cpu/runtime/kernel.h"
+#include "cpu/runtime/threads.h"
 
 namespace jaxreduce::cpu {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/segments.h"
-#include "math/lanes.h"
+#include "lanes/lanes.h"
 
 namespace jaxreduce::inline JR_TARGET {
 

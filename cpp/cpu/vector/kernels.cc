@@ -1,9 +1,9 @@
 // The vector loops around one family of reducers. Compiled for each family and instruction set.
 #include JR_FAMILY_HEADER
 
-#include "core/block.h"
-#include "cpu/kernel.h"
-#include "cpu/transposer.h"
+#include "cpu/runtime/kernel.h"
+#include "cpu/vector/transposer.h"
+#include "reducers/block.h"
 
 namespace jaxreduce::inline JR_TARGET {
 namespace {
@@ -120,6 +120,7 @@ class Block : public BlockReading<Block<T, Stored, kOperands, kIsGuarded>, T> {
 
 template <class R>
 struct Compiled {
+  static_assert(IsReducer<R, Block<typename R::Input, typename R::Input, R::kOperands, true>>);
   using State = typename R::State;
   using Words = Lanes<typename R::Word>;
   using Input = typename R::Input;
@@ -130,15 +131,22 @@ struct Compiled {
   // Converting into a tile leaves memory idle meanwhile, so the commonest case has its own loop.
   static constexpr bool kReadsBFloat16 = kIsCommon && kIsFloat<Input>;
   static constexpr bool kRoundsUp = R::kRoundsUp && !kEmbedsRounding;
-  static constexpr int kRegisters = kWords * Words::kParts;
 
   // Register by register, so that a small state never touches the stack.
   template <class Copy>
   JR_INLINE static void for_each_register(States states, int group, Copy copy) {
-#pragma GCC unroll 20
-    for (int r = 0; r < kRegisters; ++r) {
-      copy(r * JR_VECTOR_BYTES, states.data + r / Words::kParts * states.plane +
-                                    group * sizeof(Words) + r % Words::kParts * JR_VECTOR_BYTES);
+    const auto copy_word = [&](int word) JR_LAMBDA {
+      char* const memory = states.data + word * states.plane + group * sizeof(Words);
+      copy(word * sizeof(Words), memory);
+      if constexpr (Words::kParts == 2) {
+        copy(word * sizeof(Words) + JR_VECTOR_BYTES, memory + JR_VECTOR_BYTES);
+      }
+    };
+    if constexpr (kWords <= 8) {
+#pragma GCC unroll 8
+      for (int word = 0; word < kWords; ++word) copy_word(word);
+    } else {
+      for (int word = 0; word < kWords; ++word) copy_word(word);
     }
   }
 
@@ -197,7 +205,7 @@ struct Compiled {
                                  int group) {
     const int live = lesser_of(targets.lanes - group * kLanes, kLanes);
     const auto finished = R::finish(state, options, live);
-#pragma GCC unroll 6
+#pragma GCC unroll 8
     for (int k = 0; k < R::kOutputs; ++k) {
       if (k > 0 && k >= targets.output_count) break;
       Lanes<Output> value = finished.values[k];
@@ -205,7 +213,7 @@ struct Compiled {
       __builtin_prefetch(targets.outputs[k] + group * sizeof value + 2048, 1);
       value.store(targets.outputs[k] + group * sizeof value);
     }
-    if constexpr (std::is_void_v<typename R::Fallback>) return 0;
+    if constexpr (std::is_void_v<typename R::SlowPath>) return 0;
     return targets.undecided[group] = lane_bits(!finished.decided) & ((1u << live) - 1);
   }
 
@@ -264,6 +272,7 @@ struct Compiled {
                                          R::kMinBlock,
                                          kRoundsUp,
                                          kReadsBFloat16,
+                                         R::kIsPlainSum,
                                          clear,
                                          fold,
                                          merge,

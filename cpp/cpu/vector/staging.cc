@@ -1,7 +1,7 @@
 // Conversion and transposition of cache-sized tiles. Compiled for each instruction set.
-#include "cpu/id_loops.h"
-#include "cpu/kernel.h"
-#include "cpu/transposer.h"
+#include "cpu/runtime/kernel.h"
+#include "cpu/vector/id_loops.h"
+#include "cpu/vector/transposer.h"
 #include "math/half.h"
 
 namespace jaxreduce::inline JR_TARGET {

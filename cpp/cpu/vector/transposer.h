@@ -1,7 +1,7 @@
 // Transposition in registers: each of a vector's worth of rows becomes a lane.
 #pragma once
 
-#include "math/lanes.h"
+#include "lanes/lanes.h"
 
 namespace jaxreduce::inline JR_TARGET {
 
@@ -94,7 +94,9 @@ class RowTransposer {
   static constexpr int32_t kCounting[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   I32 first_evens_;
 
-  // Parts even columns from odd ones, again and again, as if the rows had kSide of them.
+  // Transposes rows of at most kSide elements in log2(kSide) rounds. A round takes two registers
+  // and gives one with their even elements and one with their odd ones, which moves the lowest bit
+  // of the column's number into the register's. The first round also pads each row to kSide.
   template <int kSide>
   JR_INLINE void deal(const char* rows, F32* columns) const {
     __m512 x[kSide], y[kSide];

@@ -7,7 +7,7 @@
 #include <cstdlib>
 #include <memory>
 
-#include "cpu/float_environment.h"
+#include "cpu/runtime/float_environment.h"
 #include "cuda_runtime_api.h"
 
 thread_local Index threadIdx, blockIdx, gridDim;

@@ -12,10 +12,10 @@
 #include <thread>
 #include <vector>
 
-#include "core/call.h"
-#include "cpu/dispatch.h"
-#include "cpu/driver.h"
-#include "cpu/segments.h"
+#include "cpu/dense/driver.h"
+#include "cpu/runtime/dispatch.h"
+#include "cpu/segments/driver.h"
+#include "ffi/call.h"
 
 namespace jaxreduce::cpu {
 namespace {

@@ -1,0 +1,23 @@
+// Totals for the process, by which tests and benchmarks see which paths ran.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+namespace jaxreduce::cpu {
+
+struct Counters {
+  std::atomic<int64_t> calls;
+  std::atomic<int64_t> tasks;         // that were offered to other threads
+  std::atomic<int64_t> redone;        // outputs that took the slow path
+  std::atomic<int64_t> largest_heap;  // the most bytes of scratch that one call held
+
+  void note_heap(int64_t bytes) {
+    int64_t seen = largest_heap.load();
+    while (seen < bytes && !largest_heap.compare_exchange_weak(seen, bytes)) {
+    }
+  }
+};
+inline Counters counters;
+
+}  // namespace jaxreduce::cpu

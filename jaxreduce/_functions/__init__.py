@@ -1,0 +1,1 @@
+"""The public functions: signatures, checks, dtype policy and the jit boundary."""

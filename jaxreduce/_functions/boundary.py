@@ -1,0 +1,149 @@
+"""The boundary that every public function's arguments and results cross.
+
+Inside it, a function is traced once for each signature, with all its checks, so a later call costs
+one dispatch. It sees its operands as they are stored, and with plain types.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxreduce._functions import deferred
+from jaxreduce._kernels import dtypes
+from jaxreduce._primitives.stored import stored, with_stored_cotangent
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@jax.tree_util.register_static
+class _Known:
+    """Carries any value past `jit`, unchanged. If it is a bad argument, the checks then say so."""
+
+    def __init__(self, value: Any) -> None:
+        self.value, self._key = value, _key_of(value)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Known) and self._key == other._key
+
+
+def _key_of(value: Any) -> Any:
+    """Equal only for values that no function can tell apart, unlike 1 and 1.0, or 0.0 and -0.0."""
+    if isinstance(value, list | tuple):
+        return type(value), *map(_key_of, value)
+    if isinstance(value, jax.core.Tracer):
+        return id(value)
+    if isinstance(value, float | complex | np.generic):
+        return type(value), repr(value)
+    if isinstance(value, np.ndarray | Array):
+        return value.dtype, value.shape, np.asarray(value).tobytes()
+    return type(value), value if isinstance(value, Hashable) else id(value)
+
+
+def _setting(value: Any) -> Any:
+    """What `jit` can compare quickly and rightly goes as it is."""
+    kind = type(value)
+    if value is None or kind in (int, bool, str) or isinstance(value, type | np.dtype):
+        return value
+    if kind is tuple and all(type(entry) is int for entry in value):
+        return value
+    return _Known(value)
+
+
+def _operand(value: Any) -> Any:
+    if value is None or isinstance(value, Array):
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        return value if value.dtype in dtypes.SUPPORTED else _Known(value)
+    if isinstance(value, int | float | complex):
+        return _Known(value) if isinstance(value, int) and abs(value) >> 31 else value
+    return jnp.asarray(value) if hasattr(value, "__jax_array__") else _Known(value)
+
+
+def _ids(value: Any) -> Any:
+    """With x64 off, `jit` would wrap NumPy's large ids into range."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "iu":
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(value.dtype))
+        if limits.dtype != value.dtype:
+            return np.clip(value, limits.min, limits.max)
+    return _operand(value)
+
+
+def _number(value: Any) -> Any:
+    """It is static unless it is traced."""
+    return value if value is None or isinstance(value, jax.core.Tracer) else _Known(value)
+
+
+# How each parameter is passed, by its name. All others are settings, and static.
+_DYNAMIC: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(["a", "b", "x", "x1", "x2", "array", "data", "logits"], _operand),
+    **dict.fromkeys(["weights", "where", "initial", "mean"], _operand),
+    **dict.fromkeys(["segment_ids", "indices", "labels"], _ids),
+    **dict.fromkeys(["ddof", "correction"], _number),
+    "pytree": lambda tree: [_operand(leaf) for leaf in jax.tree.leaves(tree)],
+}
+
+
+def _on_arrays(function: Callable[[Array], Array], tree: Any) -> Any:
+    def visit(leaf: Any) -> Any:
+        supported = isinstance(leaf, Array) and leaf.dtype in dtypes.SUPPORTED
+        return function(leaf) if supported else leaf
+
+    return jax.tree.map(visit, tree)
+
+
+def _opened(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_opened(leaf) for leaf in value]
+    return value.value if isinstance(value, _Known) else value
+
+
+def public(*, stores: bool = True, additive: bool = False) -> Callable[[F], F]:
+    """Puts a function behind the boundary. This also applies its `out_sharding`, if it has one.
+
+    `stores` is off if no kernel reads the operands. `additive` says that f(x + y) = f(x) + f(y).
+    """
+
+    def decorate(function: F) -> F:
+        signature = inspect.signature(function)
+
+        @functools.wraps(function)
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            bound = signature.bind(*args, **kwargs)
+            given = {name: value for name, value in bound.arguments.items() if name in _DYNAMIC}
+            restore = deferred.restorer(jax.tree.leaves(given), additive)
+            given = _on_arrays(deferred.resolved, given)
+            given = _on_arrays(stored, given) if stores else given
+            for name, value in (bound.arguments | given).items():
+                bound.arguments[name] = _opened(value)
+
+            results = function(*bound.args, **bound.kwargs)
+            results = _on_arrays(with_stored_cotangent, results) if stores else results
+            if (sharding := bound.arguments.get("out_sharding")) is not None:
+                return jax.sharding.reshard(results, sharding)
+            return _on_arrays(restore, results)
+
+        passing = {name: _DYNAMIC.get(name, _setting) for name in signature.parameters}
+        in_order = list(passing.values())
+        static = [name for name in passing if name not in _DYNAMIC]
+        jitted = jax.jit(traced, static_argnames=static, inline=True)
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if len(args) > len(in_order) or not kwargs.keys() <= passing.keys():
+                return function(*args, **kwargs)  # Python raises its own error
+            for name, value in kwargs.items():
+                kwargs[name] = passing[name](value)
+            return jitted(*[passed(x) for passed, x in zip(in_order, args, strict=False)], **kwargs)
+
+        return cast(F, call)
+
+    return decorate

@@ -1,0 +1,86 @@
+"""How the operands and the results of a call are sharded."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+
+from jaxreduce import _compat
+from jaxreduce._kernels.call import Axes, Shape
+
+
+def mesh_axes(entry: Any) -> tuple[Any, ...]:
+    """The names in one entry of a PartitionSpec."""
+    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+def spec_of(x: Array) -> tuple[Any, ...]:
+    return tuple(jax.typeof(x).sharding.spec)
+
+
+def merge_specs(shapes: Sequence[Shape], specs: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
+    """The mesh axes over which each dimension is split. Larger operands decide first."""
+    entries: list[Any] = [None] * len(shapes[0])
+    used: set[Any] = set()
+    pairs = zip(shapes, specs, strict=True)
+    for shape, spec in sorted(pairs, key=lambda pair: -sum(size != 1 for size in pair[0])):
+        for d, entry in enumerate(spec):
+            names = set(mesh_axes(entry))
+            if names and shape[d] != 1 and entries[d] is None and not names & used:
+                entries[d] = entry
+                used |= names
+    return tuple(entries)
+
+
+def common_spec(avals: Sequence[Any]) -> tuple[Any, ...]:
+    """`merge_specs` of what the types say, which is only about explicit mesh axes."""
+    return merge_specs([aval.shape for aval in avals], [aval.sharding.spec for aval in avals])
+
+
+def own_spec(spec: Sequence[Any], shape: Shape) -> PartitionSpec:
+    """The part of a common spec that applies to an operand of this shape."""
+    return PartitionSpec(
+        *(None if size == 1 else entry for entry, size in zip(spec, shape, strict=True))
+    )
+
+
+def result_spec(axes: Axes, spec: Sequence[Any]) -> PartitionSpec:
+    return PartitionSpec(*(None if d in axes else entry for d, entry in enumerate(spec)))
+
+
+def with_spec(avals: Sequence[Any], entries: Any) -> Any:
+    """A sharding on the mesh of `avals`."""
+    sharding = next((a.sharding for a in avals if not a.sharding.mesh.empty), avals[0].sharding)
+    return sharding.update(spec=PartitionSpec(*entries))
+
+
+def shard_alike(arrays: Sequence[Array]) -> list[Array]:
+    """On an explicit mesh, the arrays resharded to one spec."""
+    avals = [jax.typeof(x) for x in arrays]
+    spec = common_spec(avals)
+    wanted = [own_spec(spec, x.shape) for x in arrays]
+    return [
+        x if spec_of(x) == tuple(own) else jax.sharding.reshard(x, with_spec(avals, own))
+        for x, own in zip(arrays, wanted, strict=True)
+    ]
+
+
+def replicated(x: Array) -> Array:
+    """On an explicit mesh, `x` whole on every device."""
+    if not any(spec_of(x)):
+        return x
+    return jax.sharding.reshard(x, with_spec([jax.typeof(x)], [None] * x.ndim))
+
+
+def vary_alike(arrays: Sequence[Array], also: Collection[Any] = ()) -> list[Array]:
+    """Inside shard_map, the arrays cast to vary over the same mesh axes."""
+    varying = [_compat.varying(jax.typeof(x)) for x in arrays]
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    union = [name for name in manual if name in also or any(name in v for v in varying)]
+    missing = [tuple(name for name in union if name not in v) for v in varying]
+    return [
+        lax.pcast(x, names, to="varying") if names else x
+        for x, names in zip(arrays, missing, strict=True)
+    ]

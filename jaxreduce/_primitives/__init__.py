@@ -1,0 +1,1 @@
+"""Primitives, their derivatives and their stand-ins. Results keep the reduced axes."""

@@ -1,0 +1,226 @@
+"""Norms of one array, and of many together."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxreduce._kernels import dtypes
+from jaxreduce._kernels.call import Call, Operands, Outputs
+from jaxreduce._kernels.catalogue import Kernel, find
+from jaxreduce._kernels.dtypes import DType
+from jaxreduce._primitives import linear
+from jaxreduce._primitives.derivative import differentiable
+from jaxreduce._primitives.elementwise import (
+    direction,
+    inner,
+    keep,
+    nan_where,
+    ratio,
+    reciprocal,
+    scaled,
+    times,
+    widen,
+)
+from jaxreduce._primitives.extremes import real_extreme
+from jaxreduce._primitives.groups import Along, Groups
+from jaxreduce._primitives.reduction import Reduction
+from jaxreduce._primitives.stand_ins import Pool
+from jaxreduce._primitives.stored import stored
+
+
+def in_unit_of_one(value: Array) -> Outputs:
+    """A stand-in's outputs for a root. The kernels choose a unit in which it cannot overflow."""
+    zeros = jnp.zeros_like(value)
+    return {"value": value, "scaled": value, "rest": zeros, "unit": zeros + 1}
+
+
+def over_root(x: Array, size: Array, unit: Array) -> Array:
+    """x / (size * unit), and 0 where the size is."""
+    return times(scaled(x, 1 / unit), reciprocal(size))
+
+
+def root_with_parts(
+    run: Callable[..., Outputs], dtype: DType, wanted: tuple[str, ...], needed: tuple[str, ...]
+) -> tuple[Outputs, Outputs]:
+    """The outputs that a caller wants, and those that a rule needs in working precision.
+
+    `run(dtype=, parts=)` gives them. Unless the result is narrower, one read gives both.
+    """
+    working = dtypes.working(dtype)
+    found = run(dtype=working, parts=tuple(dict.fromkeys((*wanted, *needed))))
+    if dtype != working:
+        return run(dtype=dtype, parts=wanted), found
+    return {name: found[name] for name in ("value", *wanted)}, found
+
+
+def _power_sum(degree: int) -> Reduction:
+    def stand_in(pool: Pool, call: Call, operands: Operands[Array]) -> Outputs:
+        x = operands.x
+        size = abs(x if dtypes.is_inexact(call.dtype) else x.astype(dtypes.native(call.dtype)))
+        if not call.kernel.root and "value" in call.kernel.outputs:
+            return {"value": pool.sum(size**degree)}
+        unit = jnp.maximum(pool.max(size), 0)
+        unit = keep(jnp.isfinite(unit), unit, 1)
+        powers = pool.sum(ratio(size, pool.spread(unit)) ** degree)
+        return in_unit_of_one(unit * (jnp.sqrt(powers) if degree == 2 else jnp.cbrt(powers)))
+
+    return Reduction(f"power_sum_{degree}", stand_in)
+
+
+_POWER_SUMS = {degree: _power_sum(degree) for degree in (1, 2, 3)}
+
+
+@differentiable
+def norm(
+    groups: Groups,
+    x: Array,
+    *,
+    kernel: Kernel,
+    degree: int,
+    dtype: DType,
+    parts: tuple[str, ...] = (),
+) -> Outputs:
+    """sum(|x|^degree), or its root if the kernel takes one."""
+    outputs = dict.fromkeys(("value", *parts), dtype)
+    return groups.reduce(_POWER_SUMS[degree], kernel, outputs, x)
+
+
+@norm.derivative
+def _(
+    groups: Groups,
+    x: Array,
+    dx: Array,
+    *,
+    kernel: Kernel,
+    degree: int,
+    dtype: DType,
+    parts: tuple[str, ...] = (),
+) -> tuple[Outputs, Outputs]:
+    """d norm = sum(slope . dx). With u = x / norm, the slope of a root is u |u|^(degree - 2).
+
+    Without a root it is x / |x| for magnitudes, and 2 x for squares.
+    """
+    run = functools.partial(norm, groups, x, kernel=kernel, degree=degree)
+    live = groups.live(x)
+    terms = keep(live, widen(x, dtype))
+    if not kernel.root:
+        slope = direction(terms) if degree == 1 else terms + terms
+        return run(dtype=dtype), {"value": groups.total(inner(slope, widen(dx, dtype)), live)}
+    result, found = root_with_parts(run, dtype, parts, ("scaled", "unit"))
+    slope = keep(
+        live, over_root(terms, groups.spread(found["scaled"]), groups.spread(found["unit"]))
+    )
+    slope = times(slope, abs(slope)) if degree == 3 else slope
+    tangent = groups.total(inner(slope, widen(dx, dtype)), live)
+    return result, {"value": tangent, "scaled": tangent / found["unit"]}
+
+
+@differentiable
+def _magnitude(groups: None, x: Array) -> Array:
+    return abs(x)
+
+
+@_magnitude.derivative
+def _(groups: None, x: Array, dx: Array) -> tuple[Array, Array]:
+    """d|x| = x / |x| . dx, and 0 at 0."""
+    return _magnitude(None, x), inner(direction(widen(x)), widen(dx))
+
+
+def magnitude(x: Array) -> Array:
+    """|x|, as an operand for a kernel. That of the least integer needs an unsigned type."""
+    if dtypes.is_inexact(x.dtype):
+        return stored(_magnitude(None, x))
+    return (
+        abs(x)
+        if x.dtype.kind == "b"
+        else abs(x.astype(dtypes.native(x.dtype))).astype(dtypes.unsigned_of(x.dtype))
+    )
+
+
+def _relative_power(size: Array, unit: Array, exponent: float) -> Array:
+    """(size / unit)^exponent for positive numbers, whose ratio may be out of range."""
+    if abs(exponent) >= 1:
+        return ratio(size, unit) ** exponent
+    return (size ** (exponent / 2) / unit ** (exponent / 2)) ** 2
+
+
+def _scaled_powers(groups: Along, size: Array, order: float) -> tuple[Array, Array, Array]:
+    """The element with the largest power, which elements have a power, and their sum over its."""
+    start = jnp.full((1,) * size.ndim, 0 if order > 0 else jnp.inf, size.dtype)
+    unit = real_extreme(groups, lax.stop_gradient(size), start, lowest=order < 0)
+    counts = (unit > 0) & jnp.isfinite(unit) & (size > 0) & jnp.isfinite(size)
+    powers = _relative_power(keep(counts, size, 1), keep(counts, unit, 1), order)
+    return unit, counts, jnp.maximum(groups.total(powers, counts), 0.5)
+
+
+@differentiable
+def general_norm(groups: Along, size: Array, *, order: float) -> Array:
+    """sum(size^order)^(1 / order), from XLA's `pow`."""
+    unit, counts, powers = _scaled_powers(groups, size, order)
+    if abs(order) >= 1:
+        value = unit * powers ** (1 / order)
+    else:  # in two steps, since this factor alone can leave the range
+        half = powers ** (0.5 / order)
+        value = stored(unit * half) * half
+    return keep((unit > 0) & jnp.isfinite(unit), value, unit)
+
+
+@general_norm.derivative
+def _(groups: Along, size: Array, dsize: Array, *, order: float) -> tuple[Array, Array]:
+    """d norm = sum((size / norm)^(order - 1) dsize). It is 0 where the norm is."""
+    unit, counts, powers = _scaled_powers(groups, size, order)
+    slope = _relative_power(keep(counts, size, 1), keep(counts, unit, 1), order - 1)
+    slope = nan_where(~jnp.isfinite(unit), keep(counts, slope * powers ** (1 / order - 1)))
+    return general_norm(groups, size, order=order), groups.total(slope * dsize)
+
+
+@differentiable
+def norm_of_all(
+    groups: None, leaves: Sequence[Array], *, dtype: DType, parts: tuple[str, ...] = ()
+) -> Outputs:
+    """The 2-norm of all the leaves: that of their own norms, in the largest of their units."""
+    working, whole = dtypes.working(dtype), Along((0,))
+    # A float32 norm in two pieces loses nothing to rounding. A float64 one is close enough.
+    split = working == dtypes.FLOAT32
+    kernel = find("scaled_norm" if split else "l2_norm", working)
+    pieces = ("scaled", "rest") if split else ("scaled",)
+    outputs = dict.fromkeys(kernel.outputs, working)
+    norms = [Along(tuple(range(x.ndim))).reduce(_POWER_SUMS[2], kernel, outputs, x) for x in leaves]
+
+    def column(name: str) -> Array:
+        return jnp.concatenate(
+            [found[name].reshape(1) for found in norms] or [jnp.zeros(0, working)]
+        )
+
+    units = column("unit")
+    unit = jnp.max(units, initial=2.0**-64, keepdims=True)
+    joined = jnp.concatenate([column(name) * (units / unit) for name in pieces])
+    size = whole.reduce(_POWER_SUMS[2], find("l2_norm", working), {"value": working}, joined)[
+        "value"
+    ]
+    # A kernel multiplies, since the result may be subnormal.
+    found = {"value": linear.dot(size, unit, (0,), dtype, working), "scaled": size, "unit": unit}
+    return {name: found[name][0] for name in ("value", *parts)}
+
+
+@norm_of_all.derivative
+def _(
+    groups: None,
+    leaves: Sequence[Array],
+    tangents: Sequence[Array | None],
+    *,
+    dtype: DType,
+    parts: tuple[str, ...] = (),
+) -> tuple[Outputs, Outputs]:
+    """d norm = the sum over the leaves of dot(x / norm, dx)."""
+    run = functools.partial(norm_of_all, None, leaves)
+    result, found = root_with_parts(run, dtype, parts, ("scaled", "unit"))
+    working, shares = dtypes.working(dtype), []
+    for x, dx in zip(leaves, tangents, strict=True):
+        if dx is not None:
+            slope = over_root(widen(x, dtype), found["scaled"], found["unit"])
+            shares.append(linear.dot(slope, widen(dx, dtype), tuple(range(x.ndim)), working))
+    tangent = linear.total(jnp.concatenate([share.reshape(1) for share in shares]), (0,))[0]
+    return result, {"value": tangent, "scaled": tangent / found["unit"]}

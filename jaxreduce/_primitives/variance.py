@@ -1,0 +1,156 @@
+"""Sums of squared differences: from the mean, or from a second operand."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreduce._kernels import dtypes
+from jaxreduce._kernels.call import Call, Operands, Outputs
+from jaxreduce._kernels.catalogue import Kernel
+from jaxreduce._kernels.dtypes import DType
+from jaxreduce._primitives.derivative import differentiable
+from jaxreduce._primitives.elementwise import (
+    add_all,
+    inner,
+    keep,
+    nan_where,
+    reciprocal,
+    scaled,
+    times,
+    widen,
+)
+from jaxreduce._primitives.groups import Along
+from jaxreduce._primitives.linear import stretched_axes
+from jaxreduce._primitives.norms import in_unit_of_one, root_with_parts
+from jaxreduce._primitives.reduction import Reduction
+from jaxreduce._primitives.stand_ins import Pool
+from jaxreduce._primitives.stored import stored, with_stored_cotangent
+from jaxreduce._primitives.sums import mean_tangent
+
+Parts = tuple[str, ...]
+
+
+def degrees_of_freedom(size: Array, ddof: Array | float) -> Array:
+    return nan_where(size <= ddof, size - ddof)
+
+
+def _stand_in(pool: Pool, call: Call, operands: Operands[Array]) -> Outputs:
+    x, size = operands.x, pool.size(operands.x.dtype)
+    center = times(pool.sum(x), 1 / size) if operands.y is None else operands.y
+    degrees = degrees_of_freedom(size, call.ddof)
+    value = pool.sum(inner(x - center, x - center))
+    value = value / degrees if call.kernel.divides else value
+    found = in_unit_of_one(jnp.sqrt(value) if call.kernel.root else value)
+    return found | {"degrees": degrees, "mean": center, "residual": jnp.zeros_like(center)}
+
+
+variance_p = Reduction("variance", _stand_in)
+
+
+def _deviations(
+    kernel: Kernel, live: Array | None, x: Array, centers: list[Array], found: Outputs
+) -> tuple[Array, float]:
+    """An array and a factor, whose product is 2 (x - center), or (x - center) / std for a root.
+
+    The center comes in pieces. Where the result could be in range, their difference is too.
+    """
+    if kernel.root:
+        live = keep(live, found["scaled"] != 0, False)
+        terms = [scaled(keep(live, v), 1 / found["unit"]) for v in (x, *centers)]
+        return times(functools.reduce(jnp.subtract, terms), reciprocal(found["scaled"])), 1
+    terms = [keep(live, v * 0.5 if kernel.divides else v) for v in (x, *centers)]
+    return functools.reduce(jnp.subtract, terms), 4 if kernel.divides else 2
+
+
+def _tangents(tangent: Array, found: Outputs) -> Outputs:
+    return {"value": tangent} | ({"scaled": tangent / found["unit"]} if "unit" in found else {})
+
+
+@differentiable
+def variance(
+    groups: Along, x: Array, *, kernel: Kernel, ddof: float, dtype: DType, parts: Parts = ()
+) -> Outputs:
+    """The variance, or its root. The mean and its residual are complex if `x` is."""
+    center = dtypes.complex_of(dtype) if dtypes.is_complex(x.dtype) else dtype
+    outputs = {name: center if name in ("mean", "residual") else dtype for name in parts}
+    return groups.reduce(variance_p, kernel, {"value": dtype, **outputs}, x, ddof=ddof)
+
+
+@variance.derivative
+def _(
+    groups: Along, x: Array, dx: Array, *, dtype: DType, parts: Parts = (), **options: Any
+) -> tuple[Outputs, Outputs]:
+    """d var = sum(2 (x - mean) . dx) / degrees, and d std = d var / (2 std)."""
+    kernel, live, dx = options["kernel"], groups.live(x), widen(dx, dtype)
+    needed = ("degrees", "mean", "residual", *("scaled", "unit") * kernel.root)
+    run = functools.partial(variance, groups, x, **options)
+    result, found = root_with_parts(run, dtype, parts, needed)
+    centers = [found["mean"], found["residual"]]
+    deviations, factor = _deviations(kernel, live, widen(x, dtype), centers, found)
+    slope = times(deviations, keep(live, factor / found["degrees"]))
+    tangents = _tangents(groups.total(inner(slope, dx), live), found)
+    return result, tangents | ({"mean": mean_tangent(groups, live, dx)} if "mean" in parts else {})
+
+
+@differentiable
+def _distance(
+    groups: Along,
+    x: Array,
+    y: Array,
+    *,
+    kernel: Kernel,
+    ddof: float,
+    dtype: DType,
+    parts: Parts = (),
+) -> Outputs:
+    outputs = dict.fromkeys(("value", *parts), dtype)
+    return groups.reduce(variance_p, kernel, outputs, x, y, ddof=ddof)
+
+
+@_distance.derivative
+def _(
+    groups: Along,
+    x: Array,
+    y: Array,
+    dx: Array | None,
+    dy: Array | None,
+    *,
+    dtype: DType,
+    parts: Parts = (),
+    **options: Any,
+) -> tuple[Outputs, Outputs]:
+    """As for the variance, with y for the mean and dx - dy for dx."""
+    kernel, live = options["kernel"], groups.live(x)
+    run = functools.partial(_distance, groups, x, y, **options)
+    if kernel.root or parts:
+        result, found = root_with_parts(run, dtype, parts, ("scaled", "unit"))
+    else:
+        result, found = run(dtype=dtype), {}
+
+    def share(a: Array, b: Array, da: Array) -> Array:
+        deviations, factor = _deviations(kernel, live, widen(a, dtype), [widen(b, dtype)], found)
+        # XLA's fused sum, since ours would store the broadcast product.
+        terms = keep(live, inner(deviations, widen(da, dtype)))
+        return jnp.sum(terms, groups.axes, keepdims=True) * factor
+
+    # XLA would store a broadcast that the two shares had in common, so barriers set one apart.
+    in_y = None if dy is None else with_stored_cotangent(share(stored(y), stored(x), dy))
+    tangent = add_all([None if dx is None else share(x, y, dx), in_y])
+    if kernel.divides:
+        size = groups.count(live, Operands(x, y, live).shape(), tangent.dtype)
+        tangent /= degrees_of_freedom(size, options["ddof"])
+    return result, _tangents(tangent, found)
+
+
+def distance(groups: Along, x: Array, y: Array, **options: Any) -> Outputs:
+    """sum(|x - y|^2), divided and rooted as the kernel says."""
+    run: Any = functools.partial(_distance, **options)
+    shape = Operands(x, y).shape()
+    if stretched_axes(x.shape, shape) and stretched_axes(y.shape, shape):
+        return jax.checkpoint(run)(
+            groups, x, y
+        )  # or the slopes would be kept for the backward pass
+    return run(groups, x, y)
