@@ -17,7 +17,14 @@ MICROBATCH = 16  # the same on any number of devices
 
 def loss(weights: list[Array], batch: tuple[Array, Array]) -> Array:
     inputs, targets = batch
-    return jnp.mean((jnp.tanh(inputs @ weights[0]) @ weights[1] - targets) ** 2)
+    hidden = jnp.tanh(inputs @ weights[0] + 0.1 * weights[1][:, 0])
+    return jnp.mean((hidden @ weights[1] - targets) ** 2)
+
+
+def gradient(weights: list[Array], batch: tuple[Array, Array]) -> list[Array]:
+    # The barriers keep XLA from moving work into or out of the loop, where it would round otherwise.
+    arguments = lax.optimization_barrier((weights, batch))
+    return lax.optimization_barrier(jax.grad(loss)(*arguments))
 
 
 def our_mean(gradients: Array) -> Array:
@@ -32,7 +39,7 @@ def train(devices: int, mean: Callable[[Array], Array]) -> int:
     def step(weights: list[Array], microbatches: Any) -> list[Array]:
         # Without the cast, grad would sum over the devices itself, with XLA's psum.
         local = lax.pcast(weights, "devices", to="varying")
-        gradients = lax.map(lambda batch: jax.grad(loss)(local, batch), microbatches)
+        gradients = lax.map(lambda batch: gradient(local, batch), microbatches)
         return jax.tree.map(lambda w, g: w - 0.125 * mean(g), weights, gradients)
 
     mesh = Mesh(np.array(jax.devices("cpu")[:devices]), ("devices",))
@@ -42,7 +49,7 @@ def train(devices: int, mean: Callable[[Array], Array]) -> int:
     rng = np.random.default_rng(0)
     weights = [rng.standard_normal(shape, np.float32) / 4 for shape in ((20, 32), (32, 1))]
     for _ in range(30):
-        inputs = rng.standard_normal((16, MICROBATCH, 20), np.float32)
+        inputs = rng.standard_normal((8, MICROBATCH, 20), np.float32)
         weights = jax.block_until_ready(run(weights, (inputs, np.sin(inputs[..., :1]))))
     return zlib.crc32(b"".join(np.asarray(w).tobytes() for w in weights))
 

@@ -18,12 +18,8 @@ def logits(parameters: Parameters, image: Array) -> Array:
 
 
 def loss(parameters: Parameters, images: Array, labels: Array) -> Array:
-    def cross_entropy(image: Array, label: Array) -> Array:
-        scores = logits(parameters, image)
-        return jr.logsumexp(scores) - scores[label]
-
-    decay = 1e-4 * jr.sum_squares(parameters["weights"])
-    return jr.mean(jax.vmap(cross_entropy)(images, labels)) + decay
+    losses = jr.cross_entropy(jax.vmap(logits, (None, 0))(parameters, images), labels)
+    return jr.mean(losses) + 1e-4 * jr.sum_squares(parameters["weights"])
 
 
 @jax.jit

@@ -1,11 +1,13 @@
-"""Trains a tiny next-token model in bfloat16, with all four pieces of recipes.py."""
+"""Trains a tiny next-token model in bfloat16, with the three pieces of recipes.py."""
 
 import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
 from jax import Array
-from recipes import Embed, LayerNorm, clip_by_global_norm, cross_entropy
+from recipes import Embed, LayerNorm, clip_by_global_norm
+
+import jaxreduce as jr
 
 WORDS, FEATURES, DTYPE = 50, 32, jnp.bfloat16
 
@@ -24,7 +26,11 @@ def main() -> None:
     @nnx.jit
     def step(model: nnx.Module, optimizer: nnx.Optimizer, tokens: Array) -> Array:
         following = (tokens * 7 + 3) % WORDS
-        loss, gradients = nnx.value_and_grad(lambda m: cross_entropy(m(tokens), following))(model)
+
+        def mean_loss(model: nnx.Module) -> Array:
+            return jr.mean(jr.cross_entropy(model(tokens), following), dtype=jnp.float32)
+
+        loss, gradients = nnx.value_and_grad(mean_loss)(model)
         optimizer.update(model, gradients)
         return loss
 

@@ -36,13 +36,6 @@ class Embed(nnx.Module):
         return jr.take(self.table[...], ids, axis=0)
 
 
-def cross_entropy(logits: Array, labels: Array) -> Array:
-    """The mean over all positions, in float32."""
-    normalizer = jr.reduce(logits, "logsumexp", [-1], dtype=jnp.float32)
-    chosen = jnp.take_along_axis(logits, labels[..., None], -1)[..., 0]
-    return jr.mean(normalizer - chosen.astype(jnp.float32))
-
-
 def clip_by_global_norm(limit: float) -> optax.GradientTransformation:
     def clip(updates: Any, _: Any) -> Any:
         factor = limit / jnp.maximum(jr.global_norm(updates), limit)

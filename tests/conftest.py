@@ -1,5 +1,6 @@
 """The suite runs on JAX's default platform, so the same tests serve the CPU and the GPU."""
 
+import gc
 import os
 
 import hypothesis
@@ -9,6 +10,9 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 8)
 # Most of the suite's time goes to LLVM, on code that runs once.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
+# The rest goes to tracing, which makes many small objects, and to recording where it happened.
+gc.set_threshold(200_000, 50, 1000)
+jax.config.update("jax_include_full_tracebacks_in_locations", False)
 
 from jaxreduce import _cpu  # noqa: E402
 from jaxreduce._kernels import ffi  # noqa: E402
@@ -33,6 +37,9 @@ def pytest_addoption(parser):
         "--emulate-cuda",
         action="store_true",
         help="run the CUDA kernels on the host; needs a build with JAXREDUCE_EMULATOR=ON",
+    )
+    parser.addoption(
+        "--best-instruction-set", action="store_true", help="test only the kernels that are in use"
     )
 
 
@@ -77,11 +84,15 @@ def x64():
         yield
 
 
+@pytest.hookimpl(
+    trylast=True
+)  # so the instruction sets follow each other, and share their programs
 def pytest_generate_tests(metafunc):
     if "kernels" in metafunc.fixturenames:
         on_cpu = jax.default_backend() == "cpu" and not metafunc.config.getoption("--emulate-cuda")
         names = _cpu.available_instruction_sets() if on_cpu else ["cuda"]
-        metafunc.parametrize("kernels", names, indirect=True)
+        best = metafunc.config.getoption("--best-instruction-set")
+        metafunc.parametrize("kernels", names[-1:] if best else names, indirect=True)
 
 
 @pytest.fixture

@@ -56,11 +56,17 @@ def _bits(x: Array) -> Array:
     return lax.bitcast_convert_type(lax.stop_gradient(x), np.dtype(f"int{8 * x.dtype.itemsize}"))
 
 
+def _ordinal(x: Array) -> Array:
+    """How many floats lie from 0 to `x`. LLVM would turn a plainer test for 0 back into `x == 0`."""
+    bits = _bits(x)
+    sign = bits >> (8 * x.dtype.itemsize - 1)
+    return (bits ^ (sign & jnp.iinfo(bits.dtype).max)) - sign
+
+
 def same(a: Array, b: Array) -> Array:
     """a == b for real floats of one dtype."""
     a, b = (x.astype(dtypes.native(x.dtype)) for x in (a, b))
-    a_bits, b_bits = _bits(a), _bits(b)
-    return (a == b) & ((a_bits == b_bits) | ((a_bits | b_bits) << 1 == 0))
+    return (_ordinal(a) == _ordinal(b)) & ~jnp.isnan(a)
 
 
 def scaled(x: Array, factor: Array | float) -> Array:
@@ -71,7 +77,9 @@ def scaled(x: Array, factor: Array | float) -> Array:
         grains = bits & ((1 << info.bits - 1) - 1)  # a subnormal is so many of the least one
         # By the exponent's field, since XLA would fold a product of constants to 0.
         field = _bits(jnp.asarray(factor, part.dtype)) + ((info.minexp - info.nmant) << info.nmant)
-        size = grains.astype(part.dtype) * lax.bitcast_convert_type(jnp.maximum(field, 0), part.dtype)
+        size = grains.astype(part.dtype) * lax.bitcast_convert_type(
+            jnp.maximum(field, 0), part.dtype
+        )
         subnormal = (grains > 0) & (grains < 1 << info.nmant)
         exact = jnp.where(bits < 0, -size, size) + (product - lax.stop_gradient(product))
         return jnp.where(subnormal, exact, product)

@@ -20,6 +20,7 @@ from jaxreduce._primitives.elementwise import (
     ratio,
     reciprocal,
     scaled,
+    split,
     times,
     widen,
 )
@@ -143,14 +144,24 @@ def _relative_power(size: Array, unit: Array, exponent: float) -> Array:
     """(size / unit)^exponent for positive numbers, whose ratio may be out of range."""
     if abs(exponent) >= 1:
         return ratio(size, unit) ** exponent
-    return (size ** (exponent / 2) / unit ** (exponent / 2)) ** 2
+
+    def half_power(x: Array) -> Array:
+        small = x < jnp.finfo(x.dtype).tiny
+        lifted = jnp.where(small, scaled(keep(small, x), 2.0**64), x) ** (exponent / 2)
+        return jnp.where(small, lifted * 2 ** (-32 * exponent), lifted)
+
+    return (half_power(size) / half_power(unit)) ** 2
+
+
+def _is_ordinary(size: Array) -> Array:
+    return (split(size)[0] > 0) & jnp.isfinite(size)
 
 
 def _scaled_powers(groups: Along, size: Array, order: float) -> tuple[Array, Array, Array]:
     """The element with the largest power, which elements have a power, and their sum over its."""
     start = jnp.full((1,) * size.ndim, 0 if order > 0 else jnp.inf, size.dtype)
     unit = real_extreme(groups, lax.stop_gradient(size), start, lowest=order < 0)
-    counts = (unit > 0) & jnp.isfinite(unit) & (size > 0) & jnp.isfinite(size)
+    counts = _is_ordinary(unit) & _is_ordinary(size)
     powers = _relative_power(keep(counts, size, 1), keep(counts, unit, 1), order)
     return unit, counts, jnp.maximum(groups.total(powers, counts), 0.5)
 
@@ -159,12 +170,12 @@ def _scaled_powers(groups: Along, size: Array, order: float) -> tuple[Array, Arr
 def general_norm(groups: Along, size: Array, *, order: float) -> Array:
     """sum(size^order)^(1 / order), from XLA's `pow`."""
     unit, counts, powers = _scaled_powers(groups, size, order)
-    if abs(order) >= 1:
-        value = unit * powers ** (1 / order)
-    else:  # in two steps, since this factor alone can leave the range
-        half = powers ** (0.5 / order)
-        value = stored(unit * half) * half
-    return keep((unit > 0) & jnp.isfinite(unit), value, unit)
+    # A kernel multiplies, since the result may be subnormal. Below an order of 1 it takes two steps,
+    # since the factor alone can leave the range.
+    value, steps = unit, 1 if abs(order) >= 1 else 2
+    for _ in range(steps):
+        value = linear.dot(value, powers ** (1 / (order * steps)), (), unit.dtype)
+    return keep(_is_ordinary(unit), value, unit)
 
 
 @general_norm.derivative
@@ -183,9 +194,9 @@ def norm_of_all(
     """The 2-norm of all the leaves: that of their own norms, in the largest of their units."""
     working, whole = dtypes.working(dtype), Along((0,))
     # A float32 norm in two pieces loses nothing to rounding. A float64 one is close enough.
-    split = working == dtypes.FLOAT32
-    kernel = find("scaled_norm" if split else "l2_norm", working)
-    pieces = ("scaled", "rest") if split else ("scaled",)
+    in_two = working == dtypes.FLOAT32
+    kernel = find("scaled_norm" if in_two else "l2_norm", working)
+    pieces = ("scaled", "rest") if in_two else ("scaled",)
     outputs = dict.fromkeys(kernel.outputs, working)
     norms = [Along(tuple(range(x.ndim))).reduce(_POWER_SUMS[2], kernel, outputs, x) for x in leaves]
 

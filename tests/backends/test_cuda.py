@@ -1,13 +1,15 @@
 """What is particular to the CUDA kernels. They run on a GPU, or on the host with --emulate-cuda."""
 
+import catalogue
 import data
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from catalogue import assert_keeps_promise
 from numpy.testing import assert_array_equal
-from oracle import assert_keeps_promise, slices
+from oracle import slices
 
 import jaxreduce as jr
 from jaxreduce._kernels import ffi
@@ -67,7 +69,7 @@ def test_segments_under_any_tuning(tuned, width):
     ids = np.minimum(data.generator().zipf(1.5, 6000), 40) - 2
     x = data.normal((6000, width))
     x[ids == 0] = data.cancelling(((ids == 0).sum(), width), 0, np.float32)
-    terms = [column[ids == s] for s in range(30) for column in x.T]
+    terms = oracle.grouped(x, ids, 30)
     assert_keeps_promise("sum", jr.segment_sum(x, ids, 30), terms)
     assert_keeps_promise("logsumexp", jr.segment_logsumexp(x, ids, 30), terms)
 
@@ -94,7 +96,7 @@ def test_too_little_scratch_for_segments_is_an_error(set_tuning):
 def test_the_bits_are_those_of_the_cpu(x64, dtype):
     @jax.jit
     def run(x):
-        functions = [*(getattr(jr, name) for name in oracle.EXACT), jr.max, jr.argmin]
+        functions = [*(getattr(jr, name) for name in catalogue.EXACT), jr.max, jr.argmin]
         return [f(x, axis) for f in functions for axis in (None, 0, 1)]
 
     for x in (data.normal((2001, 4099), dtype), data.cancelling((2001, 4099), 1, dtype)):

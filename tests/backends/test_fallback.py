@@ -2,6 +2,7 @@
 
 import warnings
 
+import catalogue
 import data
 import jax
 import jax.numpy as jnp
@@ -12,39 +13,38 @@ from programs import compiled, kernel_calls
 import jaxreduce as jr
 from jaxreduce._kernels import backend
 
-WHERE, IDS = data.mask((6, 5)) | np.eye(6, 5, dtype=bool), np.array([0, 2, 2, -1, 0, 9])
-MASKED = [*data.MASKABLE, "all", "any"]
+WHERE = data.mask((6, 5)) | np.eye(6, 5, dtype=bool)
 
 
 def everything(x):
-    found = {name: getattr(jr, name)(x, 0, where=WHERE) for name in MASKED}
-    found |= {f.__name__: f(x, 1, initial=2) for f in (jr.sum, jr.prod, jr.max, jr.nanmin)}
-    found |= {f.__name__: f(x, 1) for f in (jr.min, jr.argmax, jr.nanargmin, jr.count_nonzero)}
-    found["pairs"] = jr.vecdot(x, x[0]), jr.squared_distance(x, x[0], 1), jr.std(x, 0, mean=x[:1])
-    found["weighted"] = jr.logsumexp(x, 1, abs(x[0]) + 1), jr.global_norm([x, x[0]])
-    names = ["sum", "mean", "prod"] + ["min", "max", "logsumexp", "softmax"] * (x.dtype.kind != "c")
-    found["segments"] = [getattr(jr, f"segment_{name}")(x, IDS, 3) for name in names]
+    cases = [case for case in catalogue.CASES if case.takes_complex or x.dtype.kind != "c"]
+    found = {str(case): case(x, 0, WHERE) for case in cases}
+    found |= {f"{f.__name__} initial": f(x, 1, initial=2) for f in (jr.sum, jr.max, jr.nanmin)}
+    found["empty segments"] = [f(x, np.arange(6) * 2, 3) for f in (jr.segment_sum, jr.segment_mean)]
     return found
 
 
 def with_gradient(x):
     def loss(x):
-        return sum(jnp.sum(jnp.arctan(v.real * 1.0)) for v in jax.tree.leaves(everything(x)))
+        found = everything(x)
+        return sum(jnp.sum(jnp.arctan(v.real * 1.0)) for v in jax.tree.leaves(found)), found
 
-    return everything(x), jax.grad(loss)(x) if x.dtype == np.float32 else None
+    return jax.grad(loss, has_aux=True)(x) if x.dtype == np.float32 else everything(x)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.complex64, np.int32, jnp.bfloat16])
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64, np.int32, jnp.bfloat16, bool])
 def test_stand_ins_agree_with_the_kernels(monkeypatch, dtype):
-    x = data.of_any_dtype((6, 5), dtype) if dtype == np.int32 else data.normal((6, 5), dtype)
+    x = (
+        data.of_any_dtype((6, 5), dtype)
+        if dtype in (np.int32, bool)
+        else data.normal((6, 5), dtype)
+    )
     expected = jax.jit(with_gradient)(x)
 
     monkeypatch.setattr(backend, "platforms", set())
     backend.warn_of_fallback.cache_clear()
-    jax.clear_caches()
     with warnings.catch_warnings(record=True, action="always") as caught:
-        program = compiled(with_gradient, x)
-    jax.clear_caches()
+        program = compiled(lambda x: with_gradient(x), x)  # a function that is not yet lowered
 
     (warning,) = [w for w in caught if w.category is jr.FallbackWarning]
     assert "no kernels for" in str(warning.message)

@@ -106,18 +106,24 @@ def test_many_python_threads():
 
 
 @pytest.mark.parametrize("rows", [3, 2000])
-def test_the_floating_point_state_is_put_back(rows):
-    """XLA's own code, run next on the same threads, still rounds to nearest and flushes."""
+@pytest.mark.parametrize("in_a_table", [False, True])
+def test_the_floating_point_state_is_put_back(kernels, rows, in_a_table):
+    """XLA's own code, run next on the same threads, still rounds to nearest and flushes.
+
+    Exact sums round upward. AVX-512 switches the thread's mode for that only in a segment's table.
+    """
 
     @jax.jit
     def run(x, tiny):
-        one = jr.sum(x, 1) * 0 + 1
+        ids = np.arange(x.size) % rows
+        one = (jr.segment_sum(x.ravel(), ids, rows) if in_a_table else jr.sum(x, 1)) * 0 + 1
         return one + 2.0**-30 * one, one * tiny
 
     x = np.ones((rows, 500), np.float32)
     rounded, flushed = run(x, np.float32(1e-40))
     assert (np.asarray(rounded) == 1).all()
-    assert np.asarray(flushed).tobytes() == np.asarray(jnp.ones(rows) * np.float32(1e-40)).tobytes()
+    plain = jnp.ones(rows, np.float32) * np.float32(1e-40)
+    assert np.asarray(flushed).tobytes() == np.asarray(plain).tobytes()
     assert np.float32(1) + np.float32(2**-30) == 1
     assert np.float32(1e-40) * np.float32(1) != 0
 
@@ -150,24 +156,61 @@ def test_memory_does_not_grow_over_many_calls():
             large = lambda i, c: jr.segment_max(x[:, :8] + jr.max(x + c), ids, 70)[0, 0] * 0
             return jax.lax.fori_loop(0, 500, large, small)
 
-        def peak_after(calls):
+        def resident_after(calls):  # not ru_maxrss, which starts from the parent's
             for _ in range(calls):
                 run(x).block_until_ready()
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
 
-        print(-peak_after(3) + peak_after(10))
+        print(-resident_after(3) + resident_after(10))
     """)
-    assert int(growth) < 1024  # KiB
+    assert int(growth) < 1 << 20
+
+
+def test_a_thread_with_a_small_stack():
+    output = processes.run("""
+        import threading, data, jaxreduce as jr
+        from jaxreduce import _cpu
+        jax.config.update("jax_enable_x64", True)
+        jax.config.update("jax_cpu_enable_async_dispatch", False)  # so kernels run on that thread
+
+        @jax.jit
+        def run(x, ids):
+            rows = [jr.sum(x, 0), jr.vecdot(x, abs(x)), jr.var(x * 1j), jr.logsumexp(x, 1)]
+            return rows + [f(x[:, :w], ids, 9) for f in (jr.segment_sum, jr.segment_max) for w in (1, 20)]
+
+        arguments = data.cancelling((300, 41), 0, np.float64), np.arange(300) % 9
+        expected = jax.device_get(run(*arguments))
+
+        def work():
+            assert jr.sum(np.float32([1, 2, 3])) == 6
+            for name in _cpu.available_instruction_sets():
+                _cpu.use_instruction_set(name)
+                print(np.array_equal(run(*arguments)[0], expected[0]))
+
+        threading.stack_size(128 << 10)
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
+    """)
+    assert output.split() == ["True"] * len(_cpu.available_instruction_sets())
+
+
+@pytest.mark.parametrize("function", [jr.sum, lambda x: jr.segment_sum(x, np.arange(4096) % 3, 3)])
+def test_xla_does_not_take_a_large_call_for_a_cheap_one(function):
+    """It runs a program of fewer than 1000 operations before it returns to Python."""
+    large, small = (jax.ShapeDtypeStruct((4096, n), np.float32) for n in (1024, 16))
+    assert compiled(function, small).cost_analysis().get("flops", 0) < 1000
+    assert compiled(function, large).cost_analysis()["flops"] >= 1000
 
 
 def test_a_failed_allocation_is_an_error():
     output = processes.run("""
         import resource, jaxreduce as jr
-        x, ids = jnp.ones(1 << 26, jnp.int8), (jnp.arange(1 << 26) % 3).astype(jnp.int8)
+        x, ids = jnp.ones(1 << 25, jnp.int8), (jnp.arange(1 << 25) % 3).astype(jnp.int8)
         run = jax.jit(lambda x, ids: jr.segment_sum(x, ids, 3))
         run(x, ids).block_until_ready()
         size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (size + (100 << 20), resource.RLIM_INFINITY))
+        resource.setrlimit(resource.RLIMIT_AS, (size + (50 << 20), resource.RLIM_INFINITY))
         try:
             run(x, ids).block_until_ready()
         except Exception as error:

@@ -26,7 +26,7 @@ def run_script(path, *arguments):
         sys.path.insert(0, os.path.dirname(sys.argv[0]))
         runpy.run_path(sys.argv[0], run_name="__main__")
     """
-    return processes.run(code, ROOT / path, *arguments)
+    return processes.run(code, ROOT / path, *arguments, XLA_FLAGS="")  # optimised, as users run it
 
 
 def numbers(text):
@@ -77,6 +77,16 @@ def test_benchmarks_check_their_results():
     assert output.count("geometric mean") == 5
 
 
+@pytest.mark.parametrize("wrong", [np.float32([1, 2.01]), np.float32([1, np.nan])])
+def test_a_benchmark_refuses_a_wrong_result(monkeypatch, wrong):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    import harness
+
+    contest = harness.Contest(8, {"ours": lambda: wrong}, np.float32([1, 2]), 1e-3)
+    with pytest.raises(AssertionError, match="our result is wrong"):
+        harness.best_times("cell", contest, 1)
+
+
 @pytest.fixture(scope="module")
 def recipes():
     return runpy.run_path(str(ROOT / "examples" / "recipes.py"))
@@ -109,15 +119,6 @@ def test_embedding_recipe(recipes, dtype):
     np.testing.assert_array_equal(
         gradients.table[...], np.array([[0, 0], [5000, 5000], [0, 0]], dtype)
     )
-
-
-@half_precision
-def test_cross_entropy_recipe(recipes, dtype):
-    loss, gradient = jax.value_and_grad(recipes["cross_entropy"])(
-        np.full((2, 70_000), 900, dtype), np.array([0, 1])
-    )
-    assert_allclose(loss, np.log(70_000), 1e-5)
-    assert_allclose(doubles(gradient[0, :2]), [-0.5, 0.5 / 70_000], 1e-2)
 
 
 @half_precision

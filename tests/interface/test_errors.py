@@ -8,6 +8,8 @@ from jax.errors import ConcretizationTypeError
 
 import jaxreduce as jr
 from jaxreduce._kernels import ffi
+from jaxreduce._kernels.call import Call
+from jaxreduce._kernels.catalogue import find
 
 X, IDS = np.ones((3, 4), np.float32), np.zeros(3, np.int32)
 
@@ -25,9 +27,26 @@ BAD_INPUT = [
     (lambda x: jr.reduce(x, "sum", np.float32([0])), TypeError, "`axes` .* Pass an integer"),
     (lambda x: jr.reduce(x, "sum", [-3]), ValueError, "`axes` -3"),
     (lambda x: jr.reduce(x, "median"), ValueError, "`op` is 'median'. Pass one of all, any"),
-    (lambda x: jr.sum(x.astype(jnp.float8_e4m3fn)), TypeError, "`a` .* float8_e4m3fn. Convert"),
+    (lambda x: jr.sum(np.array(["1"])), TypeError, "`a` .* <U1. Convert"),
     (lambda x: jr.sum(jax.random.key(0)), TypeError, "`a` .* key"),
-    (lambda x: jr.sum(x, dtype=jnp.int4), TypeError, "`dtype` .* int4"),
+    (lambda x: jr.sum(x, dtype=object), TypeError, "`dtype` .* object"),
+    (lambda x: jr.sum(x, axes=0), TypeError, "unexpected keyword argument 'axes'"),
+    (lambda x: [jr.sum(x, (0,)), jr.sum(x, (0.0,))], TypeError, "`axis` has 0.0"),
+    (
+        lambda x: jr.cross_entropy(x, x[:, 0]),
+        TypeError,
+        "`labels` has dtype float32. Pass integers",
+    ),
+    (
+        lambda x: jr.cross_entropy(x, IDS[:2]),
+        ValueError,
+        r"`labels` has shape \(2,\).* shape \(3,\)",
+    ),
+    (lambda x: jr.cross_entropy(x * 1j, IDS), TypeError, "`logits` is complex64. Pass a real"),
+    (lambda x: jr.cross_entropy(x, IDS, where=x.T > 0), ValueError, "`where` .* do not broadcast"),
+    (lambda x: jr.vector_norm(x[:0], ord=-np.inf), ValueError, "no elements along `axis`"),
+    (lambda x: find("margin_sum", x.dtype), ValueError, "no kernel for 'margin_sum' of float32"),
+    (lambda x: Call(find("sum", x.dtype), (), ()).giving(peak=x.dtype), ValueError, "no output"),
     (lambda x: jr.sum(x, dtype="real"), TypeError, "`dtype` is 'real'"),
     (lambda x: jr.sum([1, 2]), TypeError, "`a` .* list. Convert it with jnp.asarray"),
     (lambda x: jr.sum(x, where=x), ValueError, "`where` .* float32. Pass a comparison"),
@@ -105,7 +124,12 @@ STATES, FLAGS = np.zeros((2, 3, 6), np.uint32), ((3,), bool)
 BAD_CALLS = [
     ({"op": "median_f32"}, "no such reduction"),
     ({"op": "x" * 100}, "no such reduction"),
-    ({"op": np.int32(1)}, "Failed to decode"),
+    ({"op": np.int32(1)}, "op is missing, or has the wrong type"),
+    ({"colour": np.int32(1)}, "attribute is unknown"),
+    ({"rounding": [3]}, "rounding must be"),
+    ({"rounding": [0, -14]}, "precision of 1 to 8"),
+    ({"rounding": [3, -5000]}, "exponent of -127 to 0"),
+    ({"rounding": [3, -14], "results": [((3, 1), np.float16)]}, "for float32"),
     ({"axes": [2]}, "axes must be in range"),
     ({"axes": [-1]}, "axes must be in range"),
     ({"axes": [1, 1]}, "strictly increasing"),
@@ -119,7 +143,7 @@ BAD_CALLS = [
     ({"flags": np.int32(1), "arguments": (X, X[0] > 0)}, "one rank"),
     ({"flags": np.int32(2), "arguments": (X, X[0])}, "size of initial"),
     ({"flags": np.int32(2), "arguments": (X, X[0, :0])}, "size of initial"),
-    ({"flags": np.int32(8), "op": "max_f32"}, "no fallback"),
+    ({"flags": np.int32(8), "op": "max_f32"}, "no slow path"),
     ({"ddof": np.float64("nan")}, "ddof"),
     ({"arguments": ()}, "argument is missing"),
     ({"arguments": (X, X)}, "too many arguments"),

@@ -4,6 +4,7 @@ numbers, where it is exact or nearly so."""
 import inspect
 import warnings
 
+import catalogue
 import data
 import jax
 import jax.numpy as jnp
@@ -13,15 +14,13 @@ import pytest
 
 import jaxreduce as jr
 
-TYPED = ["sum", "nansum", "prod", "nanprod", "mean", "nanmean"]
-SPREADS = ["var", "std", "nanvar", "nanstd"]
-EXTREMES = ["min", "max", "nanmin", "nanmax"]
-POSITIONS = ["argmin", "argmax", "nanargmin", "nanargmax"]
-NUMPY = [*TYPED, *SPREADS, *EXTREMES, *POSITIONS, "all", "any", "count_nonzero", "average"]
-PEERS = {name: getattr(jnp, name) for name in NUMPY} | {
-    "logsumexp": jax.nn.logsumexp,
-    "vector_norm": jnp.linalg.vector_norm,
-}
+PEERS = {name: case.namesake for name, case in catalogue.BY_NAME.items() if case.namesake}
+# Those that take an array and an axis, and of them, those that NumPy has too.
+ALONG = [name for name in PEERS if catalogue.BY_NAME[name].takes("keepdims")]
+NUMPY = [name for name in ALONG if hasattr(np, name)]
+SPREADS = [name for name in NUMPY if catalogue.BY_NAME[name].takes("ddof")]
+TYPED = [name for name in NUMPY if catalogue.BY_NAME[name].takes("dtype") and name not in SPREADS]
+STARTED = [name for name in NUMPY if catalogue.BY_NAME[name].takes("initial")]
 
 pytestmark = pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
 
@@ -55,16 +54,17 @@ def widened(x):
 
 @pytest.mark.parametrize("name", PEERS)
 def test_parameters(name):
-    """Ours are those of jax 0.10.2. Later versions add some at the end, and say None for ddof=0."""
+    """We have all of theirs, in their order. Newer versions say None for a `ddof` of 0."""
     ours, theirs = (inspect.signature(f).parameters for f in (getattr(jr, name), PEERS[name]))
-    shared = [(p.name, p.default) for p in ours.values() if p.name not in ("exact", "axis_name")]
-    expected = [
-        (p.name, p.default or 0 if p.name == "ddof" else p.default) for p in theirs.values()
-    ]
-    assert shared == (expected if jax.__version__ == "0.10.2" else expected[: len(shared)])
+
+    def described(parameters):
+        shared = [p for p in parameters.values() if p.name in theirs]
+        return [(p.name, p.default or 0 if p.name == "ddof" else p.default) for p in shared]
+
+    assert described(ours) == [p for p in described(theirs) if p[0] != "axis_index_groups"]
 
 
-@pytest.mark.parametrize("name", PEERS)
+@pytest.mark.parametrize("name", ALONG)
 def test_result_types(dtypes, name):
     for x in [*(jax.ShapeDtypeStruct((3, 4), dtype) for dtype in dtypes), 1, 1.5, 1j, True]:
         for options in ({}, {"axis": -1}, {"axis": 0, "keepdims": True}):
@@ -84,12 +84,15 @@ def test_any_result_dtype_from_any_input(dtypes, name):
     function = getattr(jr, name)
     arrays = [abs(data.of_any_dtype((5, 2), dtype)).real.round().astype(dtype) for dtype in dtypes]
     for wanted in dtypes:
-        if wanted.kind == "b" and name not in TYPED[:4]:
+        if wanted.kind == "b" and name not in STARTED:
             continue  # jax.numpy fails inside lax, in several ways
         outcomes = [outcome(function, x, axis=1, dtype=wanted) for x in arrays]
         # jnp.nanvar checks less than jnp.var does, and jnp.var gives floats for an integer dtype.
-        if name in TYPED or (name in SPREADS[:2] and jnp.issubdtype(wanted, jnp.inexact)):
-            assert outcomes == [outcome(PEERS[name], x, axis=1, dtype=wanted) for x in arrays]
+        peer = PEERS[name.removeprefix("nan") if name in SPREADS else name]
+        expected = [outcome(peer, x, axis=1, dtype=wanted) for x in arrays]
+        if name in SPREADS and not jnp.issubdtype(wanted, jnp.inexact):
+            expected = [[((5,), wanted, False)] if isinstance(v, list) else v for v in expected]
+        assert outcomes == expected
         inputs = [x for x, found in zip(arrays, outcomes, strict=True) if isinstance(found, list)]
         results = jax.jit(lambda v, d=wanted: [function(x, 1, d) for x in v])(inputs)
         for x, result in zip(inputs, results, strict=True):
@@ -114,7 +117,7 @@ def test_norms(dtypes, name):
             assert_close(getattr(jr, name)(x, 1, dtype=wanted), expected)
 
 
-@pytest.mark.parametrize("name", [*TYPED[:4], *EXTREMES])
+@pytest.mark.parametrize("name", STARTED)
 def test_where_and_initial(dtypes, name):
     where = data.mask((6, 3))
     for dtype in dtypes[1:]:
@@ -174,6 +177,45 @@ def test_complex_logsumexp_and_masked_softmax():
     np.testing.assert_array_equal(jr.softmax(x, where=where), [[0.5, 0, 0.5], [0, 0, 0]])
     np.testing.assert_array_equal(np.isneginf(jr.log_softmax(x, where=where)), ~where)
     assert np.isnan(jr.logsumexp(x[1], b=-x[1]))
+
+
+def test_the_newest_arguments():
+    x = np.float32([1, np.nan, 3])
+    assert (jr.nanvar(x, ddof=None), jr.nanvar(x, correction=1)) == (1, 2)
+    assert jr.nanstd(x, ddof=None, correction=1.5) == 2
+    assert jr.sum(np.float32([3e8, 1, -3e8]), reduction_order="linear") == 1
+    assert jr.max(x[::2], reduction_order="linear") == 3
+
+
+@pytest.mark.parametrize("name", ["take", "broadcast_to"])
+@pytest.mark.parametrize("value", [1, 1.5, 1j])
+def test_weak_types_stay_weak(name, value):
+    assert catalogue.BY_NAME[name](jnp.full((2, 3), value)).weak_type
+
+
+@pytest.mark.parametrize(
+    ("shape", "labels", "axis", "where"),
+    [
+        ((2, 3, 4), [[0, -1, 2], [3, 9, -9]], -1, None),
+        ((2, 3, 4), [[0, 1, 2, 0]], 1, None),
+        ((2, 3, 4), [7, 0, 5], (2, 0), data.mask((2, 3, 4))),
+        ((3, 4), [1, 2, 3], 1, np.array([True, False, True])),
+        ((3, 4), [0, 2, 3], 1, np.arange(12).reshape(3, 4) > 4),
+    ],
+)
+def test_cross_entropy_takes_the_arguments_of_optax(shape, labels, axis, where):
+    def run(function, x):
+        loss, pull_back = jax.vjp(lambda x: function(x, np.int32(labels), axis, where), x)
+        return loss, pull_back(jnp.isfinite(loss).astype(x.dtype))
+
+    twin = pytest.importorskip("optax").softmax_cross_entropy_with_integer_labels
+    assert list(inspect.signature(jr.cross_entropy).parameters) == list(
+        inspect.signature(twin).parameters
+    )
+    ours, theirs = jax.jit(lambda x: [run(f, x) for f in (jr.cross_entropy, twin)])(
+        data.normal(shape)
+    )
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-6, 1e-6), ours, theirs)
 
 
 def test_traced_ddof():

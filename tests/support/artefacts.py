@@ -3,7 +3,7 @@
 import data
 import jax
 import numpy as np
-import oracle
+from catalogue import assert_keeps_promise
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -60,5 +60,5 @@ def check(folder):
         for shape in ((64, 300), (400, 300)):
             x = data.cancelling(shape, 0, np.float32)
             for result in jax.jit(exported.call)(x if path.stem == "single" else shard(x)):
-                oracle.assert_keeps_promise("sum", result, x.T)
+                assert_keeps_promise("sum", result, x.T)
     return len(paths)

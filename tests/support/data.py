@@ -21,11 +21,6 @@ LAYOUTS = [
     ((3, 4, 5, 6, 2), (1, 3)),
 ]
 
-# The differentiable functions that take `where` and need no `initial`.
-MASKABLE = ["sum", "nansum", "mean", "nanmean", "prod", "nanprod", "logsumexp", "softmax"]
-MASKABLE += ["l1_norm", "l2_norm", "l3_norm", "sum_squares"]
-MASKABLE += ["var", "std", "nanvar", "nanstd", "mean_var"]
-
 
 def generator(seed=0):
     return np.random.default_rng(seed)

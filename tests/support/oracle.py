@@ -1,5 +1,6 @@
 """Expected values from exact arithmetic. Nothing here calls jaxreduce."""
 
+import functools
 import math
 from fractions import Fraction
 
@@ -91,6 +92,14 @@ def exact_variance(values, ddof=0):
     return (exact_dot(values, values) - exact_sum(values) ** 2 / len(values)) / (len(values) - ddof)
 
 
+def exact_std(values):
+    return sticky_root(exact_variance(values))
+
+
+def exact_l2_norm(values):
+    return sticky_root(exact_dot(values, values))
+
+
 def exact_product(values):
     values = doubles(values)
     if not np.isfinite(values).all() or not values.all():
@@ -116,48 +125,62 @@ def exact_logsumexp(values):
     return Fraction(float(peak)) + to_fraction(mpmath.log(total))
 
 
-# The true value of each exact reduction, from one output's terms.
-EXACT = {
-    "sum": exact_sum,
-    "mean": exact_mean,
-    "nansum": lambda v: exact_sum(v[~np.isnan(doubles(v))]),
-    "nanmean": lambda v: exact_mean(v[~np.isnan(doubles(v))]),
-    "l1_norm": lambda v: exact_sum(abs(doubles(v))),
-    "sum_squares": lambda v: exact_dot(v, v),
-    "l2_norm": lambda v: sticky_root(exact_dot(v, v)),
-}
-CLOSE = {
-    "prod": exact_product,
-    "nanprod": lambda v: exact_product(v[~np.isnan(doubles(v))]),
-    "l3_norm": exact_l3_norm,
-    "var": exact_variance,
-    "nanvar": lambda v: exact_variance(v[~np.isnan(doubles(v))]),
-    "std": lambda v: sticky_root(exact_variance(v)),
-    "nanstd": lambda v: sticky_root(exact_variance(v[~np.isnan(doubles(v))])),
-    "logsumexp": exact_logsumexp,
-}
+class PerOutput(list):
+    """Something for each output, in their order. It knows the shape that the outputs have."""
+
+    def __init__(self, items, shape):
+        super().__init__(items)
+        self.shape = tuple(shape)
+
+
+def shape_of(expected):
+    """A plain list stands for a vector."""
+    return expected.shape if isinstance(expected, PerOutput) else (len(expected),)
+
+
+@functools.lru_cache(1 << 15)
+def _remembered(truth, terms):
+    return truth(np.frombuffer(terms))
+
+
+def true_values(truth, rows):
+    """Each instruction set asks for the same ones."""
+    found = [
+        _remembered(truth, doubles(row).tobytes()) if row.size < 2000 else truth(doubles(row))
+        for row in rows
+    ]
+    return PerOutput(found, rows.shape) if isinstance(rows, PerOutput) else found
 
 
 def slices(x, axis, where=None):
-    """Each output's terms, in the order of the outputs."""
+    """Each output's terms."""
     x = np.asarray(x)
     axes = tuple(range(x.ndim)) if axis is None else tuple(np.atleast_1d(axis).astype(int))
-    outputs = math.prod(
-        size for d, size in enumerate(x.shape) if d not in np.mod(axes, x.ndim or 1)
-    )
+    shape = [size for d, size in enumerate(x.shape) if d not in np.mod(axes, x.ndim or 1)]
 
     def rows(v):
         moved = np.moveaxis(np.broadcast_to(v, x.shape), axes, range(-len(axes), 0))
-        return moved.reshape(outputs, math.prod(x.shape[d] for d in axes))
+        return moved.reshape(math.prod(shape), math.prod(x.shape[d] for d in axes))
 
     if where is None:
-        return list(rows(x))
-    return [row[kept] for row, kept in zip(rows(x), rows(where), strict=True)]
+        return PerOutput(rows(x), shape)
+    return PerOutput((row[kept] for row, kept in zip(rows(x), rows(where), strict=True)), shape)
+
+
+def grouped(x, ids, segments):
+    """Each output's terms, for a segment reduction."""
+    columns = x.reshape(len(x), math.prod(x.shape[1:])).T
+    terms = (column[ids == s] for s in range(segments) for column in columns)
+    return PerOutput(terms, (segments, *x.shape[1:]))
 
 
 def assert_same_bits(actual, expected):
-    actual = np.asarray(actual)
-    expected = np.asarray(expected).astype(actual.dtype).reshape(actual.shape)
+    """An expected array must have the dtype too. Python's numbers must be exact in it."""
+    actual, typed = np.asarray(actual), hasattr(expected, "dtype")
+    given = np.asarray(expected)
+    expected = given.astype(actual.dtype)
+    assert (actual.shape, actual.dtype) == (given.shape, given.dtype if typed else actual.dtype)
+    np.testing.assert_array_equal(expected.astype(complex), given.astype(complex))
     if jnp.issubdtype(actual.dtype, jnp.floating):
         expected = np.where(np.isnan(expected), actual.dtype.type("nan"), expected)
     if actual.tobytes() != expected.tobytes():
@@ -165,12 +188,22 @@ def assert_same_bits(actual, expected):
         raise AssertionError(f"the bits differ: {actual!r} against {expected!r}")
 
 
+def _fitting(actual, true_values):
+    """The shape that the result must have. A scalar may answer a plain list of one."""
+    scalar = actual.shape == () and not isinstance(true_values, PerOutput) and len(true_values) == 1
+    return () if scalar else shape_of(true_values)
+
+
 def assert_rounded(actual, true_values):
-    assert_same_bits(actual, [nearest(value, actual.dtype) for value in true_values])
+    rounded = [nearest(value, actual.dtype) for value in true_values]
+    assert_same_bits(
+        actual, np.reshape(rounded, _fitting(actual, true_values)).astype(actual.dtype)
+    )
 
 
 def assert_within(actual, true_values, ulps=None, scales=None):
     """Within the promised ulps, of the true value or of the larger of it and its scale."""
+    assert actual.shape == _fitting(actual, true_values)
     ulps = ulps or (4 if actual.dtype == np.float64 else 1)
     largest = Fraction(float(jnp.finfo(actual.dtype).max))
     scales = scales or [0] * len(true_values)
@@ -182,13 +215,3 @@ def assert_within(actual, true_values, ulps=None, scales=None):
             unit = ulp(min(max(abs(true), Fraction(scale)), largest), actual.dtype)
             error = abs(Fraction(got) - true) / unit
             assert error <= ulps, (got, nearest(true, np.float64), float(min(error, 10**9)))
-
-
-def assert_keeps_promise(name, actual, rows):
-    if name in EXACT:
-        return assert_rounded(actual, [EXACT[name](row) for row in rows])
-    true_values = [CLOSE[name](row) for row in rows]
-    if name != "logsumexp":
-        return assert_within(actual, true_values)
-    peaks = [doubles(row).max(initial=-np.inf) for row in rows]
-    assert_within(actual, true_values, 3, [max(abs(p), 1) if np.isfinite(p) else 1 for p in peaks])

@@ -7,9 +7,9 @@ import artefacts
 import data
 import jax
 import numpy as np
-import oracle
 import processes
 import pytest
+from catalogue import assert_keeps_promise
 
 pytestmark = pytest.mark.usefixtures("cpu")
 
@@ -33,7 +33,7 @@ def test_export_on_an_automatic_mesh_is_right():
     x = data.cancelling((64, 5), 0, np.float32)
     sharded = artefacts.shard(x, jax.sharding.AxisType.Auto)
     exported = artefacts.export(lambda x: artefacts.jr.sum(x, 0), sharded)
-    oracle.assert_keeps_promise("sum", exported.call(sharded), x.T)
+    assert_keeps_promise("sum", exported.call(sharded), x.T)
 
 
 def test_the_persistent_cache_hits(tmp_path):
@@ -62,12 +62,13 @@ def test_two_processes():
         jax.config.update("jax_cpu_collectives_implementation", "gloo")
         address, index = sys.argv[1:]
         jax.distributed.initialize(address, 2, int(index), coordinator_bind_address=address)
-        import artefacts, data, oracle, programs, jaxreduce as jr
+        import artefacts, data, programs, jaxreduce as jr
+        from catalogue import assert_keeps_promise
         x = data.cancelling((4000, 5), 0, np.float32)
         for kind in (jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto):
             sharded = artefacts.shard(x, kind)
             program = programs.compiled(lambda x: jr.sum(x, 0), sharded)
-            oracle.assert_keeps_promise("sum", program(sharded).addressable_data(0), x.T)
+            assert_keeps_promise("sum", program(sharded).addressable_data(0), x.T)
             assert programs.kernel_calls(program) == 4
             assert x.nbytes not in programs.collective_bytes(program)
         print(jax.process_count())

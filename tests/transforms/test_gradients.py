@@ -1,37 +1,44 @@
 """Derivatives, against finite differences and, at the hard points, against known values."""
 
+import functools
+import itertools
+import math
+
+import catalogue
 import data
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.test_util import check_grads
+from catalogue import assert_keeps_promise
+from derivatives import check_derivatives as check
 from numpy.testing import assert_allclose, assert_array_equal
-from oracle import assert_keeps_promise, assert_same_bits
+from oracle import assert_same_bits
 
 import jaxreduce as jr
 
-NAMES = [*data.MASKABLE, "min", "max", "nanmin", "nanmax", "log_softmax"]
-WHERE = np.array([[1, 0, 1, 1], [1, 1, 1, 0], [0, 1, 1, 1]], bool)
+WHERE = np.array([[1, 0, 1, 1, 1], [1, 1, 1, 0, 1], [0, 1, 1, 1, 0]], bool)
+DOUBT = 1 / (1 + np.exp(18))
 inexact = pytest.mark.parametrize("dtype", [np.float64, np.complex128])
 
 
-def check(function, *arguments, order=2):
-    check_grads(
-        jax.jit(function), arguments, order, modes=("fwd", "rev"), eps=1e-5, atol=1e-5, rtol=1e-5
+def masked(case, x, where=WHERE):
+    result = case(x, 1, where)
+    return jnp.where(where, result, 0) if case.name == "log_softmax" else result
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [(case, float) for case in catalogue.DIFFERENTIABLE]
+    + [(case, complex) for case in catalogue.DIFFERENTIABLE if case.takes_complex],
+    ids=lambda v: getattr(v, "__name__", str(v)),
+)
+def test_second_order(x64, case, dtype):
+    both_ways = case.takes("where") and not case.name.startswith("nan")
+    check(
+        lambda x: (masked(case, x), case(x, 0) if both_ways else ()),
+        data.normal(WHERE.shape, dtype),
     )
-
-
-def masked(name, x, where=WHERE):
-    options = {"initial": -0.3} if name.removeprefix("nan") in ("min", "max") else {}
-    result = getattr(jr, name)(x, 1, where=where, **options)
-    return jnp.where(where, result, 0) if name == "log_softmax" else result
-
-
-@inexact
-@pytest.mark.parametrize("name", NAMES)
-def test_second_order(x64, name, dtype):
-    check(lambda x: (getattr(jr, name)(x, 0), masked(name, x)), data.normal((3, 4), dtype))
 
 
 TWO_OPERANDS = {
@@ -43,8 +50,9 @@ TWO_OPERANDS = {
     "var": lambda a, b: jr.var(a, 0, ddof=1, mean=b[None]),
     "std": lambda a, b: jr.std(a, 0, mean=b[None], where=WHERE),
     "global_norm": lambda a, b: jr.global_norm({"a": a, "b": [b, jnp.arange(2)]}),
-    "vector_norm": lambda a, b: [jr.vector_norm(a * b, axis=1, ord=p) for p in (-1, 2.5, np.inf)],
-    "broadcast_to": lambda a, b: jr.broadcast_to(b, (2, 3, 4)) ** 2 * a,
+    "vector_norm": lambda a, b: jr.vector_norm(a * b, axis=1, ord=2.5),
+    "traced ddof": lambda a, b: jr.std(a, 1, ddof=b[0].real),
+    "broadcast_to": lambda a, b: jr.broadcast_to(b, (2, *a.shape)) ** 2 * a,
     "sum initial": lambda a, b: jr.sum(a, 1, initial=b[0], exact=False) ** 2,
     "prod initial": lambda a, b: jr.prod(a, 0, initial=b[0], where=WHERE),
     "max initial": lambda a, b: jr.max(a, 0, initial=b[0]) ** 2,
@@ -61,30 +69,56 @@ TWO_OPERANDS = {
 @inexact
 @pytest.mark.parametrize("name", TWO_OPERANDS)
 def test_second_order_in_two_operands(x64, name, dtype):
-    check(TWO_OPERANDS[name], data.normal((3, 4), dtype), data.normal(4, dtype, seed=1))
+    check(TWO_OPERANDS[name], data.normal(WHERE.shape, dtype), data.normal(5, dtype, seed=1))
 
 
-@pytest.mark.parametrize("zeros", [1, 2, 3])
-def test_prod_at_zeros(x64, zeros):
-    check(jr.prod, np.array([0.0] * zeros + [2.0, -3.0]))
+PRODUCTS = {
+    "prod": jr.prod,
+    "initial": lambda x: jr.prod(x[1:], initial=x[0]),
+    "segment": lambda x: jr.segment_prod(jnp.insert(x, 1, 7), np.int32([0, 1, 0, 0, 0, 0]), 2)[0],
+}
+FACTORS = [[2, -3, 0.5, 1.5, 4], [1e-8, 1, 1, 1, 1], [1e-30, 1e30, 1e-30, 1e30, 3]]
+FACTORS += [[0] * zeros + [2, -3, 5, 7, 9][zeros:] for zeros in range(1, 6)]
 
 
-def test_prod_to_third_order_away_from_zeros(x64):
-    check(jr.prod, np.array([0.5, 2.0, -3.0, 1.5]), order=3)
+@pytest.mark.parametrize(
+    ("name", "modes"),
+    [("prod", m) for m in ("rr", "fr", "rrr", "ffr", "rfrr")]
+    + [("segment", "frr"), ("initial", "rrr")],
+)
+def test_prod_to_any_order(name, modes):
+    """The derivative in s of prod(x + s) is the sum of the products that leave out k factors."""
+    function = lambda s, x: PRODUCTS[name](x + s)  # noqa: E731
+    for mode in reversed(modes):
+        function = (jax.grad if mode == "r" else jax.jacfwd)(function)
+    x, order = np.float32(FACTORS), len(modes)
+    sums = [sum(map(math.prod, itertools.combinations(row, 5 - order))) for row in x.tolist()]
+    with np.errstate(over="ignore"):
+        expected = np.float32(math.factorial(order) * np.array(sums))
+    assert_allclose(jax.jit(jax.vmap(function))(np.zeros(len(x), np.float32), x), expected, 2e-6)
 
 
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_masked_elements_get_zero_and_poison_nothing(name, poison):
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
+def test_prod_to_third_order_in_any_direction(x64, dtype):
+    x = data.normal((4, 4), dtype) * np.tri(4, dtype=dtype)
+    check(jax.grad(lambda x: jr.sum(jr.prod(x, 1)).real), x)
+
+
+@pytest.mark.parametrize("case", catalogue.MASKABLE, ids=str)
+def test_masked_elements_get_zero_and_poison_nothing(case):
     def loss(x):
-        return sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(masked(name, x)))
+        return sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(masked(case, x)))
 
-    clean = data.normal((3, 4))
-    for derivative in (jax.jit(jax.grad(loss)), jax.jit(jax.hessian(loss))):
-        result = derivative(np.where(WHERE, clean, np.float32(poison)))
-        assert np.isfinite(result).all()
-        assert_array_equal(result, derivative(clean))
-        assert not np.asarray(result)[~WHERE].any()
+    derivatives = jax.jit(lambda x: (jax.grad(loss)(x), jax.hessian(loss)(x)))
+    clean = data.normal(WHERE.shape)
+    # As in Optax, a label counts even if it is masked.
+    hidden = ~WHERE & ~((case.name == "cross_entropy") & (np.arange(5) == 0))
+    for poison in (np.nan, np.inf):
+        results = derivatives(np.where(hidden, np.float32(poison), clean))
+        for result, expected in zip(results, derivatives(clean), strict=True):
+            assert np.isfinite(result).all()
+            assert_array_equal(result, expected)
+            assert not np.asarray(result)[hidden].any()
 
 
 @pytest.mark.parametrize("function", [jr.mean, jr.var, jr.std, jr.logsumexp, jr.l2_norm])
@@ -92,11 +126,13 @@ def test_a_slice_that_is_masked_whole_gets_zero(function):
     assert_array_equal(jax.grad(lambda x: function(x, where=x < 0))(np.float32([1, 2])), [0, 0])
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("nan")])
+@pytest.mark.parametrize(
+    "name", [case.name for case in catalogue.MASKABLE if case.name.startswith("nan")]
+)
 def test_skipped_elements_get_zero(name):
     x = np.float32([2, np.nan, 6, 1])
-    expected = np.insert(jax.grad(getattr(jr, name[3:]))(x[[0, 2, 3]]), 1, 0)
-    assert_allclose(jax.grad(getattr(jr, name))(x), expected, rtol=1e-6)
+    expected = np.insert(jax.jit(jax.grad(getattr(jr, name[3:])))(x[[0, 2, 3]]), 1, 0)
+    assert_allclose(jax.jit(jax.grad(getattr(jr, name)))(x), expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -128,6 +164,35 @@ def test_skipped_elements_get_zero(name):
         (jr.logsumexp, [-np.inf, 5], [0, 1]),
         (jr.logsumexp, [-1e9] * 4, [0.25] * 4),
         (lambda b: jr.logsumexp(jnp.log(jnp.array([3.0, 4.0])), b=b), [1, 0], [1, 4 / 3]),
+        (jr.logsumexp, [np.nan, 2, 4], [np.nan] * 3),
+        (jr.logsumexp, [np.inf, 1], [np.nan] * 2),
+        (lambda x: jr.logsumexp(x, b=np.float32([np.inf, 1])), [1, 2], [np.nan] * 2),
+        (jr.max, [np.nan, 2, 4], [np.nan] * 3),
+        (jr.nanmax, [np.nan, np.nan], [0, 0]),
+        (lambda x: jr.vector_norm(x, ord=4), [np.nan, 2, 4], [np.nan] * 3),
+        (lambda x: jr.vector_norm(x, ord=np.inf), [0, 0, 0], [0, 0, 0]),
+        (lambda x: jr.var(x, ddof=2), [1, 2], [np.nan] * 2),
+        (jr.prod, [np.inf, 2, 3], [6, np.inf, np.inf]),
+        (
+            lambda x: jr.segment_prod(x, np.int32([0] * 3), 1)[0],
+            [np.inf, 2, 3],
+            [6, np.inf, np.inf],
+        ),
+        (jr.l2_norm, [3e38, 3e38], [0.5**0.5] * 2),
+        (jr.global_norm, [3e38, 3e38], [0.5**0.5] * 2),
+        (jr.l3_norm, [3e38, 3e38], [0.25 ** (1 / 3)] * 2),
+        (lambda x: jr.l1_norm(jax.lax.complex(*x)), [3e38, 3e38], [0.5**0.5] * 2),
+        (lambda x: jr.l3_norm(jax.lax.complex(*x)), [3e38, 3e38], [0.5**0.5] * 2),
+        (lambda x: jr.std(x, ddof=1), [-3e38, 3e38], [-(0.5**0.5), 0.5**0.5]),
+        (jr.l2_norm, [3 * 2.0**-140, 4 * 2.0**-140], [0.6, 0.8]),
+        (lambda x: jr.softmax(x)[0], [18, 0], [DOUBT, -DOUBT]),
+        (lambda x: jr.softmax(x)[0], [0, -60], [np.exp(-60), -np.exp(-60)]),
+        (lambda x: jr.log_softmax(x)[0], [18, 0], [DOUBT, -DOUBT]),
+        (lambda x: jr.segment_softmax(x, np.int32([0, 0]), 1)[0], [18, 0], [DOUBT, -DOUBT]),
+        (lambda x: jr.softmax(x + 0j)[0].real, [18, 0], [DOUBT, -DOUBT]),
+        (lambda x: jr.log_softmax(x + 0j)[0].real, [18, 0], [DOUBT, -DOUBT]),
+        (lambda x: jr.cross_entropy(x, 0), [18, 0], [-DOUBT, DOUBT]),
+        (lambda x: jax.grad(jr.logsumexp)(x)[0], [18, 0], [DOUBT, -DOUBT]),
         (jr.std, [7, 7, 7, 7], [0, 0, 0, 0]),
         (jr.std, [-3e38, 3e38], [-0.5, 0.5]),
         (jr.var, [2**24, 2**24 + 2], [-1, 1]),
@@ -136,17 +201,24 @@ def test_skipped_elements_get_zero(name):
 )
 def test_gradients_at_hard_points(function, x, expected):
     x = np.float32(x)
-    assert_allclose(jax.grad(function)(x), expected, rtol=3e-7)
-    assert_allclose(jax.jit(jax.jacfwd(function))(x), expected, rtol=3e-7)
+    for gradient in jax.jit(lambda x: [d(function)(x) for d in (jax.grad, jax.jacfwd)])(x):
+        assert_allclose(gradient, expected, rtol=3e-7)
 
 
-@pytest.mark.parametrize("size", [2.0**-120, 2.0**-30, 1, 2.0**120])
-def test_logsumexp_in_both_operands_with_weights_of_any_size(size):
-    x, b = np.zeros((2, 3), np.float32), np.float32([3 * size, size, 0])
-    for derivative in (jax.grad, jax.jacfwd):
-        in_x, in_b = derivative(lambda x, b: jr.logsumexp(x, 1, b).sum(), (0, 1))(x, b)
+def test_a_nan_factor_has_the_others_for_its_derivative():
+    assert_array_equal(jax.grad(jr.prod)(np.float32([np.nan, 2])), [2, np.nan])
+
+
+@pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd])
+def test_logsumexp_in_both_operands_with_weights_of_any_size(derivative):
+    gradients = jax.jit(derivative(lambda x, b: jr.logsumexp(x, 1, b).sum(), (0, 1)))
+    for size in (2.0**-120, 2.0**-30, 1, 2.0**120):
+        in_x, in_b = gradients(np.zeros((2, 3), np.float32), np.float32([3 * size, size, 0]))
         assert_allclose(in_x, [[0.75, 0.25, 0]] * 2, rtol=3e-7)
         assert_allclose(in_b, [0.5 / size] * 3, rtol=3e-7)
+
+
+HESSIANS = [jax.jit(outer(jax.grad(jr.prod))) for outer in (jax.jacfwd, jax.jacrev)]
 
 
 @pytest.mark.parametrize(
@@ -156,28 +228,59 @@ def test_logsumexp_in_both_operands_with_weights_of_any_size(size):
         ([0, 0, 3], [[0, 3, 0], [3, 0, 0], [0, 0, 0]]),
         ([1e-30, 1e-30, 1], [[0, 1, 1e-30], [1, 0, 1e-30], [1e-30, 1e-30, 0]]),
         ([1e25, 0, 1e25], [[0, 1e25, 0], [1e25, 0, 1e25], [0, 1e25, 0]]),
+        ([-np.inf, 2, 3], [[0, 3, 2], [3, 0, -np.inf], [2, -np.inf, 0]]),
     ],
 )
 def test_hessian_of_prod(x, expected):
-    for outer in (jax.jacfwd, jax.jacrev):
-        assert_allclose(outer(jax.grad(jr.prod))(np.float32(x)), expected, rtol=5e-7)
+    for hessian in HESSIANS:
+        assert_allclose(hessian(np.float32(x)), expected, rtol=5e-7)
 
 
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
-def test_half_precision_gradients_are_those_of_float32_rounded(name, dtype):
-    x = (1 + data.normal(9) / 4).astype(dtype)
-    gradient = jax.jit(jax.grad(lambda x: jax.tree.leaves(getattr(jr, name)(x))[-1].ravel()[0]))
-    assert gradient(x).dtype == dtype
-    expected = gradient(x.astype(np.float32))
-    assert_allclose(gradient(x).astype(np.float32), expected, float(jnp.finfo(dtype).eps), 1e-7)
+@pytest.mark.parametrize("case", catalogue.DIFFERENTIABLE, ids=str)
+def test_half_precision_gradients_are_those_of_float32_rounded(case):
+    x = (1 + data.normal((1, 9)) / 4).astype(jnp.bfloat16)  # float16 holds these too
+    gradient = jax.grad(lambda x: jax.tree.leaves(case(x))[-1].ravel()[0])
+    dtypes = (np.float32, jnp.float16, jnp.bfloat16)
+    expected, *halves = jax.jit(lambda *v: [*map(gradient, v)])(*map(x.astype, dtypes))
+    for half, dtype in zip(halves, dtypes[1:], strict=True):
+        assert half.dtype == dtype
+        assert_allclose(half.astype(np.float32), expected, float(jnp.finfo(dtype).eps), 1e-7)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("shape", "axis"), [*data.LAYOUTS[1:9:2], ((2, 300_000), 1)], ids=str)
+def test_the_softmax_kernel_keeps_the_sure_class_apart(kernels, dtype, shape, axis):
+    """With two classes of one half each, or one sure class, the true gradient is exact."""
+    x = np.moveaxis(np.full(shape, -np.inf, dtype), axis, -1)
+    cotangent = np.moveaxis(data.of_any_dtype(shape, dtype), axis, -1)
+    x[..., -1], x[::2, ..., 0], x[1::2, ..., 1] = 0, 0, -50
+    other = np.where(np.isfinite(x), np.exp(x.astype(float)), 0)[..., :-1]
+    weights = (
+        other
+        / (1 + other.sum(-1, keepdims=True)) ** 2
+        * (cotangent[..., :-1] - cotangent[..., -1:])
+    )
+    expected = np.concatenate([weights, -weights.sum(-1, keepdims=True)], -1)
+    found = softmax_pull_back(*(np.moveaxis(v, -1, axis) for v in (x, cotangent)), axis)
+    assert_allclose(
+        np.moveaxis(found, axis, -1), expected, 8 * np.finfo(dtype).eps, 1e-5 * np.exp(-50)
+    )
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def softmax_pull_back(x, cotangent, axis):
+    return jax.vjp(lambda x: jr.softmax(x, axis), x)[1](cotangent)[0]
 
 
 @pytest.mark.parametrize("product", [jr.prod, lambda x: jr.segment_prod(x, np.zeros(3, int), 1)[0]])
 def test_hessian_vector_products_do_not_cancel(product):
     x, ones = np.float32([1e-8, 1, 1]), np.ones(3, np.float32)
-    assert_allclose(jax.jvp(jax.grad(product), (x,), (ones,))[1], [2, 1, 1], rtol=5e-7)
-    assert_allclose(jax.vjp(jax.grad(product), x)[1](ones)[0], [2, 1, 1], rtol=5e-7)
+    assert_allclose(
+        jax.jit(lambda x: jax.jvp(jax.grad(product), (x,), (ones,))[1])(x), [2, 1, 1], rtol=5e-7
+    )
+    assert_allclose(
+        jax.jit(lambda x: jax.vjp(jax.grad(product), x)[1](ones)[0])(x), [2, 1, 1], rtol=5e-7
+    )
 
 
 @pytest.mark.parametrize("function", [jr.softmax, jr.log_softmax])

@@ -2,17 +2,20 @@
 
 import functools
 
+import catalogue
 import data
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from catalogue import assert_keeps_promise
 from jax import lax
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from meshes import make_mesh, put
 from numpy.testing import assert_allclose, assert_array_equal
-from oracle import assert_keeps_promise, assert_same_bits, slices
+from oracle import assert_same_bits, slices
 from programs import collective_bytes, compiled, kernel_calls, temporaries
 
 import jaxreduce as jr
@@ -22,16 +25,6 @@ pytestmark = pytest.mark.usefixtures("cpu")
 either_mesh = pytest.mark.parametrize(
     "kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"]
 )
-
-
-def make_mesh(shape, kinds):
-    kinds = kinds if isinstance(kinds, tuple) else (kinds,) * len(shape)
-    devices = np.array(jax.devices("cpu")[: np.prod(shape)]).reshape(shape)
-    return Mesh(devices, ("a", "b")[: len(shape)], axis_types=kinds)
-
-
-def put(x, mesh, *spec):
-    return jax.device_put(x, NamedSharding(mesh, P(*spec)))
 
 
 @either_mesh
@@ -50,42 +43,41 @@ def test_exact_on_any_number_of_devices(x64, kind, devices, dtype):
 
 
 def everything(x, y, where, axis):
-    names = [
-        "sum",
-        "nansum",
-        "mean",
-        "nanmean",
-        "prod",
-        "l1_norm",
-        "l2_norm",
-        "l3_norm",
-        "sum_squares",
-        "var",
-        "nanstd",
-        "mean_var",
-        "logsumexp",
-        "softmax",
-        "log_softmax",
-    ]
-    found = {name: getattr(jr, name)(x, axis, where=where) for name in names}
-    found |= {
-        name: getattr(jr, name)(x, axis, where=where, initial=1.25) for name in ("max", "nanmin")
-    }
-    found |= {f"{f.__name__} initial": f(x, axis, initial=3) for f in (jr.sum, jr.prod)}
-    found["distance"] = jr.squared_distance(x, y, axis)
-    found["weighted"] = jr.logsumexp(x, axis, y)
-    found["global"] = jr.global_norm([x, y])
-    found["norm"] = jr.vector_norm(x, axis=axis, ord=5)
+    """Every function that is partitioned, and the forms that the catalogue lacks."""
+    found = {}
+    if axis is None:
+        found |= {
+            name: getattr(jr, name)(x, where=where) for name in catalogue.EXACT + catalogue.CLOSE
+        }
+        found |= {f.__name__: f(x) for f in (jr.max, jr.mean_var, jr.argmax, jr.nanargmin, jr.all)}
+        found |= {f.__name__: f(x, None, where) for f in (jr.softmax, jr.log_softmax)}
+    else:
+        found |= {str(case): case(x, axis, where) for case in PARTITIONED}
+        found["vecdot of two"] = jr.vecdot(x, y, axis=axis)
+        found["ties"] = [f(jnp.round(x * 4), axis) for f in (jr.argmax, jr.nanargmin)]
+    found["flags"] = [f(x > 1.1, axis) for f in (jr.any, jr.all, jr.count_nonzero, jr.mean)]
+    found["sum initial"] = jr.sum(x, axis, initial=3)
+    found["two operands"] = jr.squared_distance(x, y, axis), jr.logsumexp(x, axis, y)
     found["complex"] = jr.mean(x * 1j + 1, axis, where=where).imag
-    if axis is not None:
-        found["vecdot"] = jr.vecdot(x, y, axis=axis)
     return found
 
 
-def discrete(x, axis):
-    rounded = jnp.round(x * 4)
-    positions = [f(rounded, axis) for f in (jr.argmax, jr.nanargmin)]
-    return [*positions, *(f(x > 1.1, axis) for f in (jr.any, jr.all, jr.count_nonzero, jr.mean))]
+# Segments have a test of their own, and so do named axes. Slices of an explicit mesh must be even.
+PARTITIONED = [
+    case
+    for case in catalogue.CASES
+    if case.arguments is not catalogue.by_id and case.name not in ("psum", "pmean", "global_norm")
+]
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def everything_and_its_gradient(x, y, where, axis):
+    def loss(x, y):
+        found = everything(x, y, where, axis), jr.global_norm([x, y])
+        floats = [v for v in jax.tree.leaves(found) if v.dtype == np.float32]
+        return sum(jnp.sum(jnp.tanh(v / 64)) for v in floats), found
+
+    return jax.grad(loss, (0, 1), has_aux=True)(x, y)
 
 
 @either_mesh
@@ -94,20 +86,12 @@ def discrete(x, axis):
 )
 def test_every_function_and_its_gradient(kind, spec, axis):
     x, y = (1 + data.normal((16, 24), seed=seed) / 16 for seed in (0, 1))
-    where = data.mask((16, 24))
-
-    @jax.jit
-    def run(x, y, where):
-        def loss(x, y):
-            found = everything(x, y, where, axis)
-            return sum(jr.sum(jnp.tanh(v / 64)) for v in jax.tree.leaves(found)), found
-
-        return jax.grad(loss, (0, 1), has_aux=True)(x, y), discrete(x, axis)
-
-    mesh = make_mesh((2, 4), kind)
-    expected = run(x, y, where)
+    where, mesh = data.mask((16, 24)), make_mesh((2, 4), kind)
+    expected = everything_and_its_gradient(x, y, where, axis)
     with jax.set_mesh(mesh):
-        actual = run(put(x, mesh, *spec), put(y, mesh), put(where, mesh, "b"))
+        actual = everything_and_its_gradient(
+            put(x, mesh, *spec), put(y, mesh), put(where, mesh, "b"), axis
+        )
     jax.tree.map(lambda a, b: assert_allclose(a, b, 2e-6, 1e-6), actual, expected)
 
 
@@ -152,13 +136,15 @@ def test_uneven_shards(rows):
     assert position == x.argmax()
 
 
-@pytest.mark.filterwarnings("ignore:jaxreduce cannot partition")
 @pytest.mark.parametrize(("devices", "outer"), [(8, 2), (6, 2), (6, 3)])
 def test_a_mesh_axis_that_a_reshape_splits(devices, outer):
     x = data.normal((96, 50))
     sharded = put(x, make_mesh((devices,), AxisType.Auto), "a")
-    result = jax.jit(lambda x: jr.sum(x.reshape(outer, -1, 50), 1))(sharded)
-    assert_keeps_promise("sum", result, slices(x.reshape(outer, -1, 50), 1))
+    program = compiled(lambda x: jr.sum(x.reshape(outer, -1, 50), 1), sharded)
+    assert_keeps_promise("sum", program(sharded), slices(x.reshape(outer, -1, 50), 1))
+    # Each output's fast states come from the devices that share its rows, and no terms travel.
+    assert min(collective_bytes(program)) == devices // outer * 50 * 24
+    assert len(collective_bytes(program)) == 2
 
 
 @either_mesh
@@ -220,7 +206,7 @@ def test_psum_and_pmean(x64, devices, dtype):
     run = mapped(lambda t: (jr.psum(t, "a"), jr.pmean(t, "a")), devices, P())
     for name, results in zip(("sum", "mean"), jax.jit(run)(tree), strict=True):
         for key, x in tree.items():
-            assert_keeps_promise(name, results[key], slices(x, 0))
+            assert_keeps_promise(name, results[key], slices(x[:, None], 0))
 
 
 def test_psum_of_integers_and_constants():
@@ -249,7 +235,7 @@ def test_axis_name_rounds_once_and_counts_initial_once(rows):
         return jr.sum(x, 0, initial=0.5, axis_name="a"), jr.mean(x, 0, where=where, axis_name="a")
 
     total, mean = jax.jit(mapped(run, 8, P()))(x, where)
-    assert_keeps_promise("sum", total, [np.append(column, 0.5) for column in x.T])
+    assert_keeps_promise("sum", total, [np.append(column, np.float32(0.5)) for column in x.T])
     assert_keeps_promise("mean", mean, slices(x, 0, where))
     batched = [v.reshape(8, -1, 9) for v in (x, where)]
     for transform in (jax.vmap, functools.partial(jax.pmap, backend="cpu")):

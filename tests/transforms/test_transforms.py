@@ -1,7 +1,9 @@
 """vmap, control flow and checkpoint, and what the compiled program holds."""
 
+import functools
 import itertools
 
+import catalogue
 import data
 import jax
 import jax.numpy as jnp
@@ -46,7 +48,7 @@ def test_vmap_over_any_operands(name, in_axes):
 
 @pytest.mark.parametrize("in_axes", [(1, 1), (0, 2), (2, 0), (1, None)], ids=str)
 @pytest.mark.parametrize("axis", [0, 1])
-def test_nested_vmap_makes_no_transposed_copy(kernels, in_axes, axis):
+def test_nested_vmap_makes_no_transposed_copy(in_axes, axis):
     x, where = data.of_any_dtype((24, 24, 24, 24), np.float32), data.mask((24, 24, 24, 24))
     where = where[0] if in_axes[1] is None else where
     function = jax.vmap(jax.vmap(lambda x, m: jr.sum(x, axis, where=m), (2, 1)), in_axes)
@@ -58,29 +60,25 @@ def test_nested_vmap_makes_no_transposed_copy(kernels, in_axes, axis):
     assert temporaries(program) < where.size / 2 + 2 * expected.nbytes
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "mean",
-        "nansum",
-        "logsumexp",
-        "l2_norm",
-        "l3_norm",
-        "sum_squares",
-        "var",
-        "argmax",
-        "all",
-        "count_nonzero",
-        "softmax",
-        "prod",
-    ],
-)
-def test_vmap_matches_a_loop(name):
-    function, x = getattr(jr, name), data.normal((4, 5, 6))
-    assert_allclose(jax.vmap(function, 1)(x), [function(x[:, i]) for i in range(5)], rtol=1e-6)
-    if name not in ("argmax", "all", "count_nonzero"):
-        gradient = jax.grad(lambda v: function(v).ravel()[0])
-        assert_allclose(jax.vmap(gradient, 1)(x), [gradient(x[:, i]) for i in range(5)], 1e-5, 1e-7)
+@pytest.mark.parametrize("case", catalogue.CASES, ids=str)
+def test_vmap_matches_a_loop(case):
+    def run(x):
+        first = jax.grad(lambda v: jax.tree.leaves(case(v))[-1].ravel()[0])
+        return case(x), first(x) if case.formula else ()
+
+    x = data.normal((4, 5, 6))
+    mapped, looped = jax.jit(lambda x: (jax.vmap(run, 1)(x), lax.map(run, x.swapaxes(0, 1))))(x)
+    jax.tree.map(lambda a, b: assert_allclose(a, b, 1e-6, 1e-7), mapped, looped)
+
+
+def test_second_derivatives_through_a_scan():
+    def loss(module, x):
+        step = lambda c, _: (module.softmax(c) * module.logsumexp(c) + c, None)  # noqa: E731
+        return lax.scan(step, x, length=2)[0][0]
+
+    x = data.normal(3)
+    ours, theirs = (jax.jit(jax.hessian(functools.partial(loss, m)))(x) for m in (jr, jax.nn))
+    assert_allclose(ours, theirs, 1e-5, 1e-6)
 
 
 def test_scan_cond_and_checkpoint():
@@ -93,7 +91,7 @@ def test_scan_cond_and_checkpoint():
 
     rows = data.normal((6, 40)) / 8
     ours = jax.jit(jax.value_and_grad(lambda r: loss(jr.logsumexp, jr.l2_norm, r)))(rows)
-    theirs = jax.value_and_grad(lambda r: loss(jax.nn.logsumexp, jnp.linalg.norm, r))(rows)
+    theirs = jax.jit(jax.value_and_grad(lambda r: loss(jax.nn.logsumexp, jnp.linalg.norm, r)))(rows)
     jax.tree.map(lambda a, b: assert_allclose(a, b, 1e-4, 1e-5), ours, theirs)
 
 

@@ -11,6 +11,8 @@ import jaxreduce as jr
 
 bf16 = jnp.bfloat16
 nan = np.nan
+TINY = float(f32(1e-40))
+TIE_AND_MORE = np.array([1, 2**-24, 2**-80], complex)
 
 # The call, the right value, and how many ulps from it the result may be.
 CASES = {
@@ -49,6 +51,53 @@ CASES = {
         lambda: jr.segment_sum(np.full(10**6, 0.3, f32), np.zeros(10**6, int)),
         300_000,
         0,
+    ),
+    "cross-entropy at an offset": (lambda: jr.cross_entropy(f32([4e7] * 3), 0), np.log(3), 1),
+    "cross-entropy of a sure class": (
+        lambda: jr.cross_entropy(f32([20, 3, 1]), 0),
+        4.7002173e-8,
+        2,
+    ),
+    "its bfloat16 gradient": (
+        lambda: jax.grad(jr.cross_entropy)(np.array([8, 0, 0], bf16), 0),
+        np.array([-2, 1, 1]) / (np.exp(8) + 2),
+        0,
+    ),
+    "harmonic norm": (lambda: jr.vector_norm(f32([1e38, 1e38]), ord=-1), 5e37, 1),
+    "nearly harmonic": (
+        lambda: jr.vector_norm(f32([3e38] * 2), ord=-0.99),
+        3e38 / 2 ** (1 / 0.99),
+        8,
+    ),
+    "complex64 from complex128": (
+        lambda: (
+            jr.vecdot(TIE_AND_MORE, np.ones(3, complex), preferred_element_type="complex64").real
+        ),
+        1 + 2**-23,
+        0,
+    ),
+    "float32 from complex128": (
+        lambda: jr.vecdot(TIE_AND_MORE, np.ones(3, complex), preferred_element_type=f32),
+        1 + 2**-23,
+        0,
+    ),
+    "widened maximum": (lambda: jr.reduce(f32([TINY]), "max", dtype=np.float64), TINY, 0),
+    "widened initial": (lambda: jr.max(np.zeros(1), initial=f32(TINY)), TINY, 0),
+    "widened to complex": (lambda: jr.prod(f32([TINY]), dtype=complex, initial=1).real, TINY, 0),
+    "widened weights": (lambda: jr.vecdot(f32([TINY]), np.ones(1, complex)).real, TINY, 0),
+    "subnormal leaves": (lambda: jr.global_norm([f32([2**-149] * 2)] * 50), 10 * 2**-149, 0),
+    "float64 ones": (lambda: jr.global_norm([np.full(2, 5e-324)] * 50), 10 * 5e-324, 0),
+    "traced ddof": (lambda: jax.jit(lambda d: jr.var(f32([-2e19, 2e19]), ddof=d))(-2), 2e38, 2),
+    "float16 traced ddof": (
+        lambda: jax.jit(lambda d: jr.var(f16([-300, 300]), ddof=d))(-2),
+        45e3,
+        0,
+    ),
+    "complex logsumexp": (lambda: jr.logsumexp(np.complex64([0, -20])).real, 2.0611536e-9, 2),
+    "complex log_softmax": (
+        lambda: jr.log_softmax(np.complex64([0, -20]))[0].real,
+        -2.0611536e-9,
+        2,
     ),
     "segment_prod gradient": (
         lambda: jax.grad(lambda x: jr.segment_prod(x, np.array([0, 0, 1]), 2).sum())(

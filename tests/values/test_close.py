@@ -1,7 +1,9 @@
 """Reductions that are close keep their bounds, and nothing overflows on the way."""
 
+import functools
 from fractions import Fraction
 
+import catalogue
 import data
 import jax
 import jax.numpy as jnp
@@ -9,41 +11,33 @@ import mpmath
 import numpy as np
 import oracle
 import pytest
+from catalogue import assert_keeps_promise
 from oracle import (
     FLOATS,
-    assert_keeps_promise,
     assert_same_bits,
     assert_within,
     slices,
     to_fraction,
 )
+from promises import check
 
 import jaxreduce as jr
 
+SKIPPING = [name for name in catalogue.CLOSE if name.startswith("nan")]
+PLAIN = [name for name in catalogue.CLOSE if name not in SKIPPING]
 every_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 wide_floats = pytest.mark.parametrize("dtype", FLOATS[2:], ids=str)
 every_layout = pytest.mark.parametrize(("shape", "axis"), data.LAYOUTS, ids=str)
-
-
-def check(names, x, axis=None, where=None):
-    results = jax.jit(lambda x, m: [getattr(jr, n)(x, axis, where=m) for n in names])(x, where)
-    for name, result in zip(names, results, strict=True):
-        assert_keeps_promise(name, result, slices(x, axis, where))
 
 
 @every_float
 @every_layout
 def test_every_layout(kernels, dtype, shape, axis):
     x = (1 + data.normal(shape) / 8).astype(dtype)
-    check(["prod", "l3_norm", "var", "logsumexp"], x, axis)
-    check(
-        ["prod", "l3_norm", "std", "logsumexp"],
-        data.full_range(shape, dtype),
-        axis,
-        data.mask(shape),
-    )
+    check(PLAIN, x, axis)
+    check(PLAIN, data.full_range(shape, dtype), axis, data.mask(shape))
     x[~data.mask(shape)] = np.nan
-    check(["nanprod", "nanvar", "nanstd"], x, axis)
+    check(SKIPPING, x, axis)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -51,7 +45,7 @@ def test_runs_of_the_least_and_the_greatest_factors(kernels, dtype):
     info = jnp.finfo(dtype)
     low, high = info.minexp - info.nmant, info.maxexp - 1
     factors = np.ldexp(1.0, [low] * high + [high] * -low).astype(dtype)
-    assert_same_bits(jr.prod(np.tile(factors[:, None], 32), 0), np.ones(32))
+    assert_same_bits(jr.prod(np.tile(factors[:, None], 32), 0), np.ones(32, dtype))
 
 
 def check_unsplit(name, x):
@@ -77,9 +71,8 @@ def test_special_values(kernels, dtype):
     big, least = float(jnp.finfo(dtype).max), float(jnp.finfo(dtype).smallest_subnormal)
     values = [0, -1, big, -big, least, np.inf, -np.inf, np.nan]
     x = np.array([[a, b, c] for a in values for b in values for c in values[:4]], dtype)
-    names = ["prod", "l3_norm", "var", "std", "logsumexp"]
-    check(names, x, 1)
-    check(names, np.repeat(x[::3], 101, 1), 1)
+    check(PLAIN, x, 1)
+    check(PLAIN, np.repeat(x[::3], 101, 1), 1)
 
 
 @every_float
@@ -218,8 +211,9 @@ def test_squared_distance(kernels, dtype, shape, axis):
     for scale in (1, float(jnp.finfo(dtype).tiny) ** 0.5 / 8):
         a, b = ((data.normal(shape, np.float64, seed) * scale).astype(dtype) for seed in (0, 1))
         dot = oracle.exact_dot
-        rows = zip(slices(a, axis), slices(b, axis), strict=True)
-        expected = [dot(x, x) - 2 * dot(x, y) + dot(y, y) for x, y in rows]
+        expected = slices(a, axis)
+        rows = zip(expected, slices(b, axis), strict=True)
+        expected[:] = [dot(x, x) - 2 * dot(x, y) + dot(y, y) for x, y in rows]
         assert_within(jr.squared_distance(a, b, axis), expected)
 
 
@@ -255,7 +249,7 @@ def test_global_norm(kernels, scale):
         ]
         tree = {"a": leaves[:2], "b": (leaves[2:], leaves[3].astype(jnp.bfloat16))}
         flat = np.concatenate([oracle.doubles(leaf) for leaf in jax.tree.leaves(tree)])
-        expected = [oracle.EXACT["l2_norm"](flat)]
+        expected = [oracle.exact_l2_norm(flat)]
         assert jr.global_norm(tree).dtype == np.float32
         assert_within(jr.global_norm(tree), expected)
         assert_within(jr.global_norm(tree, dtype=np.float64), expected)
@@ -274,9 +268,8 @@ def test_vector_norm(kernels, order, scale):
     assert_within(jr.vector_norm(x, axis=1, ord=order), expected, 8)
 
 
-@every_float
-@pytest.mark.parametrize("axis", [0, 1])
-def test_softmaxes(kernels, dtype, axis):
+@functools.cache
+def softmax_case(dtype, axis):
     x = (data.normal((20, 150)) + 40).astype(dtype)
     logs = [
         Fraction(v) - total
@@ -284,6 +277,16 @@ def test_softmaxes(kernels, dtype, axis):
         for total in [oracle.exact_logsumexp(row)]
         for v in oracle.doubles(row).tolist()
     ]
-    assert_within(jnp.moveaxis(jr.log_softmax(x, axis), axis, 1), logs, 3)
-    expected = [to_fraction(mpmath.exp(mpmath.mpf(v.numerator) / v.denominator)) for v in logs]
-    assert_within(jnp.moveaxis(jr.softmax(x, axis), axis, 1), expected, 6)
+    return x, logs, [to_fraction(mpmath.exp(mpmath.mpf(v.numerator) / v.denominator)) for v in logs]
+
+
+@every_float
+@pytest.mark.parametrize("axis", [0, 1])
+def test_softmaxes(kernels, dtype, axis):
+    x, logs, probabilities = softmax_case(dtype, axis)
+    assert_within(np.moveaxis(jr.log_softmax(x, axis), axis, 1).ravel(), logs, 3)
+    assert_within(np.moveaxis(jr.softmax(x, axis), axis, 1).ravel(), probabilities, 6)
+    classes = x.shape[axis]
+    labels = np.arange(x.shape[1 - axis]) * 7 % classes
+    losses = [-logs[row * classes + label] for row, label in enumerate(labels)]
+    assert_within(jr.cross_entropy(x, labels, axis), losses, 3)

@@ -1,30 +1,29 @@
 """Exact reductions give the true result, rounded once."""
 
+import functools
 import math
 from fractions import Fraction
 
+import catalogue
 import data
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from oracle import FLOATS, assert_keeps_promise, assert_rounded, assert_same_bits, slices
+from catalogue import assert_keeps_promise
+from oracle import FLOATS, assert_rounded, assert_same_bits, slices
+from promises import check
 
 import jaxreduce as jr
 from jaxreduce import _cpu
 from jaxreduce._kernels import ffi
 from jaxreduce._kernels.call import Call, Operands
-from jaxreduce._kernels.catalogue import find
+from jaxreduce._kernels.catalogue import KERNELS, find
 
-NAMES = ["sum", "mean", "l1_norm", "sum_squares", "l2_norm"]
+NAMES = catalogue.EXACT
+OPERATIONS = {kernel.operation for kernel in KERNELS.values()}
 every_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
-
-
-def check(names, x, axis=None, where=None):
-    results = jax.jit(lambda x, m: [getattr(jr, n)(x, axis, where=m) for n in names])(x, where)
-    for name, result in zip(names, results, strict=True):
-        assert_keeps_promise(name, result, slices(x, axis, where))
 
 
 @every_float
@@ -34,7 +33,7 @@ def test_every_layout(kernels, dtype, shape, axis):
     check(NAMES, data.cancelling(shape, axis, dtype), axis)
     x = data.full_range(shape, dtype)
     x[~data.mask(shape, seed=2)] = np.nan
-    check(["nansum", "nanmean"], x, axis, data.mask(shape))
+    check(NAMES, x, axis, data.mask(shape))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -59,7 +58,9 @@ def test_limbs_of_the_slow_path_carry(kernels, dtype):
 
 def test_subnormals_count_on_every_thread(kernels):
     least = np.finfo(np.float32).smallest_subnormal
-    assert_same_bits(jr.sum(np.full((16_000, 1000), least), 1), np.full(16_000, least * 1000))
+    assert_same_bits(
+        jr.sum(np.full((16_000, 1000), least), 1), np.full(16_000, least * 1000, np.float32)
+    )
 
 
 def padded(rows, dtype, length):
@@ -134,7 +135,8 @@ def test_complex_part_by_part(kernels, dtype, shape, axis):
         result = np.asarray(getattr(jr, name)(x, axis, where=mask))
         assert_keeps_promise(name, result.real, slices(x.real, axis, mask))
         assert_keeps_promise(name, result.imag, slices(x.imag, axis, mask))
-    rows = [row.copy().view(real) for row in slices(x, axis, where)]
+    rows = slices(x, axis, where)
+    rows[:] = [row.copy().view(real) for row in rows]
     assert_keeps_promise("l2_norm", jr.l2_norm(x, axis, where=where), rows)
 
 
@@ -166,15 +168,20 @@ def test_complex_vecdot_conjugates_its_first_argument(kernels):
     assert_rounded(result.imag, [dot(x.real, y.imag) - dot(x.imag, y.real)])
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def slow_path_alone(platform, call, x):
+    return ffi.reduce(platform, call, Operands(x), slow=True)[0]
+
+
 @every_float
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for name in NAMES if name in OPERATIONS])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_slow_path_alone_gives_the_same_bits(kernels, dtype, name, axis):
     x = np.concatenate([data.normal((9, 300), dtype), data.full_range((9, 300), dtype)])
     x[3, 7], x[4, 8] = np.inf, np.nan
     call = Call(find(name, dtype), (axis,), ()).giving(value=dtype)
     platform = "cpu" if jax.default_backend() == "cpu" else "cuda"
-    (slow,) = jax.jit(lambda x: ffi.reduce(platform, call, Operands(x), slow=True))(x)
+    slow = slow_path_alone(platform, call, x).squeeze(axis)
     assert_keeps_promise(name, slow, slices(x, axis))
     assert_same_bits(slow, getattr(jr, name)(x, axis))
 
@@ -215,5 +222,5 @@ def test_bits_do_not_depend_on_batch_layout_order_or_padding(kernels, dtype):
 def test_cascade_error_does_not_grow_with_length(kernels, dtype, shape, axis):
     x = (data.generator().uniform(0, 1, shape) / 32).astype(dtype)
     for name in ("sum", "nansum", "mean"):
-        expected = [oracle.EXACT[name](row) for row in slices(x, axis)]
+        expected = oracle.true_values(catalogue.BY_NAME[name].exact, slices(x, axis))
         oracle.assert_within(getattr(jr, name)(x, axis, exact=False), expected, 1)

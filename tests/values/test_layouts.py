@@ -1,5 +1,6 @@
 """Every element reaches the right output exactly once. Integers make equality exact."""
 
+import functools
 import itertools
 
 import data
@@ -15,6 +16,24 @@ def integers(shape, dtype=np.int32):
     return data.generator().integers(-1000, 1000, shape).astype(dtype)
 
 
+@functools.cache
+def program_for(function, **options):
+    """One for all the instruction sets."""
+    return jax.jit(functools.partial(function, jr, **options))
+
+
+def assert_as_numpy(function, *arrays, **options):
+    actual = program_for(function, **options)(*arrays)
+    jax.tree.map(assert_array_equal, actual, function(np, *arrays, **options))
+
+
+def all_subsets(module, x, where):
+    return [
+        (module.sum(x, axes), module.max(x, axes), module.sum(x, axes, where=where))
+        for axes in subsets(x.ndim)
+    ]
+
+
 def subsets(rank):
     return [c for size in range(rank + 1) for c in itertools.combinations(range(rank), size)]
 
@@ -27,20 +46,17 @@ def subsets(rank):
 def test_every_subset_of_axes(kernels, shape):
     x, where = integers(shape), data.mask(shape)
 
-    def all_subsets(module, x, where):
-        return [
-            (module.sum(x, axes), module.max(x, axes), module.sum(x, axes, where=where))
-            for axes in subsets(len(shape))
-        ]
-
-    actual = jax.jit(lambda *v: all_subsets(jr, *v))(x, where)
-    jax.tree.map(assert_array_equal, actual, all_subsets(np, x, where))
+    assert_as_numpy(all_subsets, x, where)
 
 
 @pytest.mark.parametrize("axes", [(0, 2, 4, 6, 8, 10), (1, 3, 5, 7, 9), (0, 1, 9), None], ids=str)
 def test_rank_past_eight(kernels, axes):
     x = integers((2, 3, 2, 2, 1, 3, 2, 2, 3, 2, 2))
     assert_array_equal(jr.sum(x, axes), x.sum(axes))
+
+
+def sums_and_positions(module, arrays, axis):
+    return [(module.sum(x, axis), module.argmax(x, axis)) for x in arrays]
 
 
 # Vectors of 4, 8 and 16 lanes, blocks of 64 vectors, tiles of 1024 lanes and 16 KiB.
@@ -53,12 +69,19 @@ EDGES = [n + d for n in (4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096) for 
 def test_lengths_around_every_edge(kernels, dtype, axis, other):
     shapes = [shape for n in [1, 2, *EDGES] for shape in ((n, other), (other, n))]
     arrays = [integers(shape, dtype) for shape in shapes]
-    results = jax.jit(lambda arrays: [(jr.sum(x, axis), jr.argmax(x, axis)) for x in arrays])(
-        arrays
-    )
-    for x, (total, position) in zip(arrays, results, strict=True):
-        assert_array_equal(total, x.sum(axis), err_msg=str(x.shape))
-        assert_array_equal(position, x.argmax(axis), err_msg=str(x.shape))
+    assert_as_numpy(sums_and_positions, arrays, axis=axis)
+
+
+def few_term_reductions(module, arrays, masks, axis):
+    return [
+        (
+            module.sum(x, axis, np.float32, where=where),
+            module.min(x, axis),
+            module.argmax(x, axis),
+            module.nansum(x, axis, np.float32),
+        )
+        for x, where in zip(arrays, masks, strict=True)
+    ]
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int32])
@@ -68,21 +91,7 @@ def test_outputs_of_few_terms(kernels, dtype, axis):
     lengths = [*range(2, 10), 16, 17, 32, 33, 64]
     arrays = [integers((2, n, 1100), dtype).swapaxes(1, axis).copy() for n in lengths]
     masks = [data.mask(x.shape[-1]) for x in arrays]
-
-    def reductions(module, x, where):
-        total = module.sum(x, axis, np.float32, where=where)
-        return (
-            total,
-            module.min(x, axis),
-            module.argmax(x, axis),
-            module.nansum(x, axis, np.float32),
-        )
-
-    results = jax.jit(lambda *v: [reductions(jr, *pair) for pair in zip(*v, strict=True)])(
-        arrays, masks
-    )
-    for x, where, result in zip(arrays, masks, results, strict=True):
-        jax.tree.map(assert_array_equal, result, reductions(np, x, where))
+    assert_as_numpy(few_term_reductions, arrays, masks, axis=axis)
 
 
 LARGE = [
@@ -109,19 +118,21 @@ def test_inputs_large_enough_to_split(kernels, shape, axis):
         assert_array_equal(jr.argmin(x, axis), x.argmin(axis))
 
 
+def masked_sums_and_distances(module, x, others, axis):
+    def distance(y, where):
+        if module is jr:
+            return jr.squared_distance(y, x, axis, where=where)
+        return ((x - y) ** 2).sum(axis, where=where)
+
+    return [(module.sum(x, axis, where=where), distance(y, where)) for where, y in others]
+
+
 @pytest.mark.parametrize(("shape", "axis"), data.LAYOUTS, ids=str)
 def test_operands_broadcast_along_any_axes(kernels, shape, axis):
     x = integers(shape, np.float32) // 50
     shapes = [tuple(1 if d in s else n for d, n in enumerate(shape)) for s in subsets(len(shape))]
     others = [(data.mask(s), integers(s, np.float16) // 100) for s in shapes]
-
-    def both(x, where, y):
-        return jr.sum(x, axis, where=where), jr.squared_distance(y, x, axis, where=where)
-
-    results = jax.jit(lambda x, others: [both(x, *other) for other in others])(x, others)
-    for (where, y), (total, distance) in zip(others, results, strict=True):
-        assert_array_equal(total, x.sum(axis, where=where), err_msg=str(y.shape))
-        assert_array_equal(distance, ((x - y) ** 2).sum(axis, where=where), err_msg=str(y.shape))
+    assert_as_numpy(masked_sums_and_distances, x, others, axis=axis)
 
 
 def test_a_mask_that_changes_within_a_gathered_tile(kernels):

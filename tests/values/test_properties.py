@@ -1,12 +1,14 @@
 """Seeded comparison with exact arithmetic. JAXREDUCE_LONG_TESTS=1 runs many more examples."""
 
+import catalogue
 import data
 import jax.numpy as jnp
 import numpy as np
 import oracle
+from catalogue import assert_keeps_promise
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import assert_keeps_promise, slices
+from oracle import slices
 
 import jaxreduce as jr
 
@@ -52,13 +54,13 @@ def reductions(draw):
     return x, axes, np.asarray(data.mask(mask_shape)) if draw(st.booleans()) else None
 
 
-@given(st.sampled_from(sorted(oracle.EXACT)), reductions())
+@given(st.sampled_from(sorted(catalogue.EXACT)), reductions())
 def test_exact_reductions(kernels, name, case):
     x, axes, where = case
     assert_keeps_promise(name, getattr(jr, name)(x, axes, where=where), slices(x, axes, where))
 
 
-@given(st.sampled_from(sorted(oracle.CLOSE)), reductions())
+@given(st.sampled_from(sorted(catalogue.CLOSE)), reductions())
 def test_close_reductions(kernels, name, case):
     x, axes, where = case
     assert_keeps_promise(name, getattr(jr, name)(x, axes, where=where), slices(x, axes, where))
@@ -81,5 +83,5 @@ def test_extremes(kernels, case):
 def test_segment_sums(kernels, x, segments, in_order):
     ids = data.generator(segments).integers(-1, segments + 1, len(x))
     ids = np.sort(ids) if in_order else ids
-    terms = [column[ids == s] for s in range(segments) for column in x.T]
+    terms = oracle.grouped(x, ids, segments)
     assert_keeps_promise("sum", jr.segment_sum(x, ids, segments), terms)

@@ -1,20 +1,23 @@
 """Segment reductions and take."""
 
+import catalogue
 import data
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from catalogue import assert_keeps_promise
+from derivatives import check_derivatives
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from jax.test_util import check_grads
 from numpy.testing import assert_allclose, assert_array_equal
-from oracle import assert_keeps_promise, assert_rounded, assert_same_bits
+from oracle import assert_rounded, assert_same_bits, grouped
 
 import jaxreduce as jr
 
-NAMES = ["sum", "mean", "prod", "min", "max", "logsumexp", "softmax"]
+CASES = [case for case in catalogue.CASES if case.arguments is catalogue.by_id]
+NAMES = [case.name.removeprefix("segment_") for case in CASES]
 
 
 def make_ids(kind, rows, segments):
@@ -25,10 +28,8 @@ def make_ids(kind, rows, segments):
     return np.sort(ids) if kind == "sorted" else ids
 
 
-def grouped(x, ids, segments):
-    """Each output's terms."""
-    columns = x.reshape(len(x), -1).T
-    return [column[ids == s] for s in range(segments) for column in columns]
+def mean_or_zero(terms):
+    return oracle.exact_mean(terms) if len(terms) else 0.0
 
 
 every_kind = pytest.mark.parametrize("kind", ["sorted", "uniform", "skewed"])
@@ -96,14 +97,16 @@ def test_promises(kernels, kind, dtype, rows, width, segments):
         assert_keeps_promise("sum", jr.segment_sum(x, ids, segments), terms)
         assert_rounded(
             jr.segment_mean(x, ids, segments),
-            [oracle.exact_mean(t) if len(t) else 0.0 for t in terms],
+            oracle.true_values(mean_or_zero, terms),
         )
     terms = grouped(near_one, ids, segments)
     assert_keeps_promise("prod", jr.segment_prod(near_one, ids, segments), terms)
     assert_keeps_promise("logsumexp", jr.segment_logsumexp(near_one, ids, segments), terms)
     assert_same_bits(
         jr.segment_min(near_one, ids, segments),
-        [oracle.doubles(t).min(initial=np.inf) for t in terms],
+        np.array([oracle.doubles(t).min(initial=np.inf) for t in terms], dtype).reshape(
+            terms.shape
+        ),
     )
 
 
@@ -117,8 +120,9 @@ def test_every_dtype(kernels, dtype, trailing):
     rows = [x[ids == s] for s in range(6)]
     for name in ("sum", "prod"):
         result = getattr(jr, f"segment_{name}")(x, ids, 6)
+        wanted = np.int64 if (name, dtype) == ("sum", bool) else dtype
         assert_array_equal(
-            result, np.array([getattr(r, name)(0, dtype) for r in rows]), strict=True
+            result, np.array([getattr(r, name)(0, wanted) for r in rows]), strict=True
         )
     means = [r.astype(complex).mean(0) if len(r) else np.zeros(trailing) for r in rows]
     assert_allclose(np.asarray(jr.segment_mean(x, ids, 6)).astype(complex), means, 2**-7)
@@ -156,6 +160,8 @@ def test_shapes_and_modes():
     assert_array_equal(jr.segment_sum(x[:3], ids[:3]), [0, 0, 5])
     assert_array_equal(jr.segment_sum(x.reshape(2, 2), np.array([[0, 1], [1, 0]]), 2), [9, 6])
     assert_array_equal(jr.segment_prod(x[:0], ids[:0], 2), [1, 1])
+    assert_array_equal(jr.segment_sum(1.0, ids, 3), np.float32([0, 0, 2]), strict=True)
+    assert_array_equal(jr.segment_max(x[None, :2], ids[[0, 0]] - 2, 1), [[1, 2]])
     assert jr.segment_sum(x, ids, 0).shape == (0,)
     assert jr.segment_max(np.ones((4, 0)), ids, 3).shape == (3, 0)
 
@@ -172,16 +178,13 @@ def test_softmax():
 IDS = np.array([2, 0, 2, -1, 0, 2, 7, 1])
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"), [(n, np.float64) for n in NAMES] + [(n, complex) for n in NAMES[:3]]
-)
-def test_second_order(x64, name, dtype):
-    function = jax.jit(lambda x: getattr(jr, f"segment_{name}")(x, IDS, 3))
-    x = data.normal((8, 2), dtype)
-    x[:2, 0] = 0 if name == "prod" else x[:2, 0]
-    check_grads(function, (x,), 2, modes=("fwd", "rev"), eps=1e-5, atol=1e-5, rtol=1e-5)
-    x[3] = np.nan  # a dropped row poisons nothing
-    assert np.isfinite(jax.grad(lambda x: jnp.sum(function(x).real ** 2))(x)).all()
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_a_dropped_row_poisons_nothing(case):
+    x = data.normal((8, 2))
+    x[3] = np.nan
+    gradient = jax.jit(jax.grad(lambda x: jnp.sum(case.ours(x, IDS, 3) ** 2)))(x)
+    assert np.isfinite(gradient).all()
+    assert not np.asarray(gradient)[[3, 6]].any()
 
 
 @pytest.mark.parametrize("name", [*NAMES, "take"])
@@ -220,12 +223,14 @@ def test_take(x64, mode, axis):
             jnp.take(table, indices, axis, mode=mode),
             strict=True,
         )
-    ours, theirs = (
-        jax.grad(lambda x, m=m: jnp.sum(m.take(x, indices, axis, mode=mode, fill_value=1) ** 2))(x)
-        for m in (jr, jnp)
-    )
-    assert_array_equal(ours, theirs)
-    check_grads(lambda x: jr.take(x, indices, axis, mode=mode, fill_value=0) ** 2, (x,), 2)
+
+    def gradient(m, x):
+        return jax.grad(lambda x: jnp.sum(m.take(x, indices, axis, mode=mode, fill_value=1) ** 2))(
+            x
+        )
+
+    assert_array_equal(*jax.jit(lambda x: [gradient(m, x) for m in (jr, jnp)])(x))
+    check_derivatives(lambda x: jr.take(x, indices, axis, mode=mode, fill_value=0) ** 2, x)
 
 
 def test_gradient_of_take_is_exact():

@@ -18,10 +18,10 @@ def test_nan_is_carried_from_every_position(kernels, dtype, length, axis):
     x = np.ones((length, length), dtype)
     np.fill_diagonal(x, -np.nan)
     for function in (jr.max, jr.min, jr.sum, jr.prod, jr.logsumexp, jr.l2_norm, jr.l3_norm, jr.var):
-        assert_same_bits(function(x, axis), np.full(length, np.nan))
+        assert_same_bits(function(x, axis), np.full(length, np.nan, dtype))
     assert_array_equal(jr.argmax(x, axis), np.arange(length))
     assert_array_equal(jr.argmin(x, axis), np.arange(length))
-    assert_same_bits(jr.nanmax(x, axis), np.ones(length))
+    assert_same_bits(jr.nanmax(x, axis), np.ones(length, dtype))
 
 
 @pytest.mark.parametrize("dtype", [*oracle.INTEGERS, *FLOATS], ids=str)
@@ -39,7 +39,8 @@ def test_extremes_over_the_whole_range(kernels, dtype, shape, axis):
     x = data.generator().choice(values, shape)
     wide = x.astype(np.float64) if dtype in FLOATS else x
     for name in ("min", "max", "argmin", "argmax"):
-        assert_same_bits(getattr(jr, name)(x, axis), getattr(wide, name)(axis))
+        expected = getattr(wide, name)(axis).astype(np.int64 if "arg" in name else dtype)
+        assert_same_bits(getattr(jr, name)(x, axis), expected)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -57,6 +58,13 @@ def test_zeros_subnormals_and_empty_slices(kernels, dtype):
     assert_same_bits(jr.nanmax(x, 1), [np.nan, -np.inf])
     assert_same_bits(jr.nanmin(x, 1, initial=3), [3, -np.inf])
     assert_array_equal(jr.nanargmax(x, 1), [-1, 1])
+
+
+@pytest.mark.parametrize("dtype", [jnp.int4, *oracle.INTEGERS[:4]], ids=str)
+def test_the_least_integer_has_the_greatest_magnitude(x64, dtype):
+    least = int(jnp.iinfo(dtype).min)
+    x = np.array([least, 5], dtype)
+    assert [int(jr.vector_norm(x, ord=order)) for order in (np.inf, -np.inf)] == [-least, 5]
 
 
 def test_complex_extremes_are_lexicographic(kernels):

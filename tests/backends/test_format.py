@@ -1,0 +1,163 @@
+"""The released FFI format, held through raw calls. Unlike exported files, those do not age.
+
+Nothing here comes from the package but its handlers. Lines may be added, and never changed.
+"""
+
+import json
+import math
+import re
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxreduce as jr
+from jaxreduce._kernels.catalogue import KERNELS
+
+pytestmark = pytest.mark.usefixtures("cpu", "x64")
+
+# For each kernel, the bytes of a state on the fast path, and on the slow one if it has one.
+RELEASED = json.loads((Path(__file__).parent / "exported" / "v1" / "state_bytes.json").read_text())
+DTYPES = {"f32": np.float32, "f64": np.float64, "i32": np.int32, "i64": np.int64}
+X, Y = [3, -4, 0, 5], [1, 2, 3, -1]
+SCALED = sum(math.exp(x - 5) for x in X)
+WEIGHTED = sum(b * math.exp(x) for x, b in zip(X, Y, strict=True))
+
+# The leading outputs of each operation on X, Y, or X + iY.
+OUTPUTS = {
+    **dict.fromkeys(["sum", "cascade_sum"], [4]),
+    **dict.fromkeys(["mean", "mean_or_zero", "cascade_mean"], [1]),
+    **dict.fromkeys(["unsigned_mean", "unsigned_mean_or_zero"], [sum(x % 2**64 for x in X) / 4]),
+    "l1_norm": [12],
+    "sum_squares": [50],
+    "l2_norm": [50**0.5],
+    "l3_norm": [6],
+    "split_norm": [50**0.5],
+    "dot": [-10],
+    "squared_distance": [85],
+    "var_about": [85 / 4],
+    "std_about": [(85 / 4) ** 0.5],
+    "prod": [0],
+    "max": [5],
+    "min": [-4],
+    "argmax": [3],
+    "argmin": [1],
+    "unsigned_max": [-4],
+    "unsigned_min": [0],
+    "unsigned_argmax": [1],
+    "unsigned_argmin": [2],
+    "any": [1],
+    "all": [0],
+    "count_nonzero": [3],
+    "logsumexp": [5 + math.log(SCALED), 5, SCALED, math.log(SCALED)],
+    "weighted_logsumexp": [math.log(-WEIGHTED)],
+    "var": [11.5, 4, 1, 0],
+    "std": [11.5**0.5, 4, 1, 0],
+    "complex_prod": [-96, -324],
+    "complex_var": [13.6875, 4, 1, 0, 1.25, 0],
+    "complex_std": [13.6875**0.5, 4, 1, 0, 1.25, 0],
+    "complex_l1_norm": [sum(map(math.hypot, X, Y))],
+    "complex_l3_norm": [sum(size**3 for size in map(math.hypot, X, Y)) ** (1 / 3)],
+}
+WITH_Y = {"dot", "squared_distance", "var_about", "std_about", "weighted_logsumexp"}
+
+
+def call(target, results, *arguments, **attributes):
+    if target != "segment":
+        defaults = {"axes": [1], "orders": [], "flags": 0, "ddof": 0}
+        types = {"axes": np.int64, "orders": np.int64, "flags": np.int32, "ddof": np.float64}
+        attributes |= {
+            k: np.asarray(attributes.get(k, v), types[k])[()] for k, v in defaults.items()
+        }
+    types = [jax.ShapeDtypeStruct(*result) for result in results]
+    return jax.ffi.ffi_call(f"jaxreduce_{target}_v1", types)(*arguments, **attributes)
+
+
+def through_every_target(op):
+    """The outputs from each way to run a kernel."""
+    operation, terms = op.rsplit("_", 1)
+    dtype = DTYPES[terms]
+    x, y = np.array([X], dtype), np.array([Y], dtype)
+    operands = [x + 1j * y] if "complex" in op else [x, y] if operation in WITH_Y else [x]
+    output = np.float64 if "mean" in op and terms == "i64" else dtype
+    count = len(OUTPUTS[operation])
+
+    found = []
+    for flags, size in zip((0, 8), RELEASED[op], strict=True):
+        if size:
+            found.append(call("reduce", [((1, 1), output)] * count, *operands, op=op, flags=flags))
+            states = [((1, 1, (size + 7) // 8 * 2), np.uint32)]
+            (state,) = call("partial", states, *operands, np.int32(0), op=op, flags=flags)
+            results = [((1,), output)] * count + [((1,), bool)]
+            found.append(call("combine", results, state, op=op, axes=[], flags=flags)[:-1])
+    if operation not in WITH_Y and "arg" not in op:
+        ids = np.zeros(4, np.int32)
+        found.append(call("segment", [((1, 1), output)] * count, operands[0].T, ids, op=op))
+    return found
+
+
+def test_every_released_kernel_runs_with_its_state_size():
+    assert len(RELEASED) == 84
+    for op, ways in jax.jit(lambda: {op: through_every_target(op) for op in RELEASED})().items():
+        assert [KERNELS[op].state_bytes, KERNELS[op].slow_state_bytes] == RELEASED[op]
+        for outputs in ways:
+            assert_allclose(np.ravel(outputs), OUTPUTS[op.rsplit("_", 1)[0]], 1e-6, err_msg=op)
+
+
+def test_the_later_outputs():
+    def run(op, count, *operands, dtype=np.float32):
+        outputs = call("reduce", [((1, 1), dtype)] * count, *operands, op=op)
+        return np.ravel(outputs).tolist()
+
+    x, y = np.float32([[3, -4, 5]]), np.float32([[1, 2, -8]])
+    assert run("prod_f32", 3, x) == run("prod_f64", 3, x) == [-60, -1.875, 5]
+    real, imaginary, *mantissa, exponent = run("complex_prod_f64", 5, x + 1j * y)
+    assert complex(real, imaginary) == complex(*mantissa) * 2**exponent == -54 + 122j
+    assert_allclose(math.hypot(*run("split_norm_f32", 2, x)), 50**0.5, 1e-12)
+    value, peak, scaled_sum, log_sum, exponent = run("weighted_logsumexp_f32", 5, x, y)
+    assert_allclose(
+        [scaled_sum * 2**exponent * math.exp(peak), peak + log_sum],
+        [(y * np.exp(x)).sum(), value],
+        1e-6,
+    )
+    keys = [run(op, 2, v, dtype=np.int32)[1] for op in ("argmax_f32", "argmin_f32") for v in (x, y)]
+    assert keys[0] > keys[1] and keys[2] < keys[3]
+
+
+def test_every_attribute():
+    x, nan = np.float32([[1, 2, 4], [8, 16, 32]]), np.float32([[1, np.nan, 4]])
+    where = np.array([[True, False], [True, True], [False, True]])
+
+    def run(*arguments, shape=(2, 1), op="sum_f32", **attributes):
+        return np.ravel(call("reduce", [(shape, np.float32)], *arguments, op=op, **attributes))
+
+    assert_array_equal(run(x, shape=(1, 3), axes=[0]), [9, 18, 36])
+    assert_array_equal(run(x, where.T, flags=1), [3, 48])
+    assert_array_equal(run(x, where, flags=1, orders=[0, 1, 0, 1, 1, 0]), [3, 48])
+    assert_array_equal(run(x, np.float32([64, 128]), flags=2), [71, 184])
+    assert_array_equal(run(nan, shape=(1, 1), flags=4), [5])
+    assert_array_equal(run(nan[:, ::2], shape=(1, 1), op="var_f32", ddof=1), [4.5])
+    assert_array_equal(run(x, rounding=np.int64([2, -14])), [8, 64])
+    assert_array_equal(run(x, x, ballast=True), [7, 56])
+    (state,) = call("partial", [((1, 1, 6), np.uint32)], x, np.int32(1), op="sum_f32")
+    results = [((1,), np.float32), ((1,), bool)]
+    twice = np.concatenate([state, state])
+    assert_array_equal(
+        call("combine", results, twice, x[0, :1], op="sum_f32", axes=[], flags=2), [[113], [0]]
+    )
+    least = call("segment", [((2, 3), np.float32)], x, np.int8([1, 1]), x[0, 1], op="min_f32")
+    assert_array_equal(least, [[[2, 2, 2], [1, 2, 2]]])
+
+
+def test_exports_may_name_every_target():
+    targets = {check.is_custom_call() for check in jr.export_checks()}
+    assert targets >= {
+        f"jaxreduce_{name}_v1" for name in ("reduce", "partial", "combine", "segment")
+    }
+
+
+def test_the_manual_lists_every_operation():
+    manual = (Path(__file__).parents[2] / "docs" / "export.md").read_text()
+    assert {kernel.operation for kernel in KERNELS.values()} <= set(re.findall(r"`(\w+)`", manual))

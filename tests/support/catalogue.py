@@ -1,0 +1,269 @@
+"""Every public function, with all that the sweeps need to know of it. A new one gets a line here."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import mpmath as mp
+import numpy as np
+import oracle
+
+import jaxreduce as jr
+
+NOT_FUNCTIONS = {"FallbackWarning", "export_checks"}
+WEIGHTS = [2, 0.5, 3, 1]
+
+
+def along(**options):
+    return lambda x, axis: ((x, axis), options)
+
+
+def weights(x, axis, keepdims=True):
+    line = np.resize(WEIGHTS, x.shape[axis]).astype(x.dtype)
+    return np.expand_dims(line, 1 - axis) if keepdims else line
+
+
+def by_id(x, axis):
+    """The first three elements are segment 0. After them come segment 1, and a dropped row."""
+    ids = np.resize(np.int32([0, 0, 0, 1, -1, 1]), x.shape[axis])
+    return (x.T if axis else x, ids, int(ids.max()) + 1), {}
+
+
+def labelled(x, axis):
+    return (x, np.zeros(x.shape[1 - axis], np.int32), axis), {}
+
+
+def as_devices(function):
+    return lambda x, axis: jax.vmap(lambda v: function(v, "i"), axis, None, axis_name="i")(x)
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """One way to call a public function on a matrix."""
+
+    name: str
+    # The first element of the result, from a list of mpmath numbers. None if there is no gradient.
+    formula: Callable | None
+    arguments: Callable = along()  # from the matrix and an axis
+    variant: str = ""
+    rival: Callable | None = None  # JAX's way to compute it, if it has no function of that name
+    exact: Callable | None = None  # the true value from one output's terms, if that is rounded once
+    close: Callable | None = None  # the same, if the result is within a few ulps of it
+    takes_complex: bool = True
+    wrap: Callable = lambda function: function
+
+    def __str__(self):
+        return f"{self.name} {self.variant}".strip()
+
+    @property
+    def namesake(self):
+        homes = (jax.nn,) if "softmax" in self.name else (jnp.linalg, jnp, jax.nn, jax.ops, jax.lax)
+        found = [getattr(home, self.name, None) for home in homes if self.name != "reduce"]
+        return next(filter(None, found), None)
+
+    @property
+    def ours(self):
+        return self.wrap(getattr(jr, self.name))
+
+    @property
+    def twin(self):
+        return self.wrap(self.rival or self.namesake)
+
+    def takes(self, parameter):
+        return parameter in inspect.signature(getattr(jr, self.name)).parameters
+
+    def __call__(self, x, axis=1, where=None, function=None):
+        """A function that takes no mask ignores `where`."""
+        arguments, options = self.arguments(x, axis)
+        if where is not None and self.takes("where"):
+            needs_initial = self.takes("initial") and not self.takes("dtype")
+            options = ({"initial": -0.25} if needs_initial else {}) | options | {"where": where}
+        return (function or self.ours)(*arguments, **options)
+
+
+def numbers(v):
+    return v[~np.isnan(oracle.doubles(v))]
+
+
+def mean(v):
+    return mp.fsum(v) / len(v)
+
+
+def variance(v, center=None):
+    center = mean(v) if center is None else center
+    return mean([(x - center) ** 2 for x in v])
+
+
+def std(v):
+    return mp.sqrt(variance(v))
+
+
+def dot(v):
+    return mp.fdot(v, WEIGHTS)
+
+
+def norm(order):
+    def formula(v):
+        if order < 0 and 0 in v:
+            return mp.mpf(0)
+        return mp.fsum(abs(x) ** order for x in v) ** (1 / mp.mpf(order))
+
+    return formula
+
+
+def log_softmax(v, factors=(1, 1, 1)):
+    """Of the first element."""
+    drops = [(x - max(v), factor) for x, factor in zip(v, factors, strict=False)]
+    return drops[0][0] - mp.log(mp.fsum(mp.exp(d) * factor for d, factor in drops if d > -9999))
+
+
+def logsumexp(v, factors=(1, 1, 1)):
+    return v[0] - log_softmax(v, factors)
+
+
+def softmax(v):
+    return mp.exp(max(log_softmax(v), -9999))
+
+
+def jax_norm(order):
+    return lambda a, axis: jnp.linalg.vector_norm(a, axis=axis, ord=order)
+
+
+def ordered(order):
+    return lambda x, axis: ((x,), {"axis": axis, "ord": order})
+
+
+def about_a_mean(x, axis):
+    return (x, axis), {"mean": np.ones((1, 1), x.dtype)}
+
+
+def jax_segment_mean(x, ids, segments):
+    return jax.ops.segment_sum(x, ids, segments) / jax.ops.segment_sum(
+        jnp.ones_like(x), ids, segments
+    )
+
+
+def jax_segment_logsumexp(x, ids, segments):
+    peak = jax.lax.stop_gradient(jax.ops.segment_max(x, ids, segments))
+    peak = jnp.where(jnp.isfinite(peak), peak, 0)
+    return peak + jnp.log(jax.ops.segment_sum(jnp.exp(x - peak[ids]), ids, segments))
+
+
+def jax_segment_softmax(x, ids, segments):
+    terms = jnp.exp(x - jax.lax.stop_gradient(jax.ops.segment_max(x, ids, segments))[ids])
+    return terms / jax.ops.segment_sum(terms, ids, segments)[ids]
+
+
+def jax_cross_entropy(x, labels, axis):
+    chosen = jnp.take_along_axis(x, jnp.expand_dims(labels, axis), axis).squeeze(axis)
+    return jax.nn.logsumexp(x, axis) - chosen
+
+
+def _with_nan_form(case):
+    """The case, and the one for the function that skips NaN."""
+    skipping = {
+        field: lambda v, truth=truth: truth(numbers(v))
+        for field in ("exact", "close")
+        if (truth := getattr(case, field))
+    }
+    return case, dataclasses.replace(case, name=f"nan{case.name}", **skipping)
+
+
+real = functools.partial(Case, takes_complex=False)
+CASES = [
+    *_with_nan_form(Case("sum", mp.fsum, exact=oracle.exact_sum)),
+    *_with_nan_form(Case("mean", mean, exact=oracle.exact_mean)),
+    *_with_nan_form(Case("prod", mp.fprod, close=oracle.exact_product)),
+    *_with_nan_form(Case("var", variance, close=oracle.exact_variance)),
+    *_with_nan_form(Case("std", std, close=oracle.exact_std)),
+    *_with_nan_form(Case("min", min)),
+    *_with_nan_form(Case("max", max)),
+    *_with_nan_form(Case("argmin", None)),
+    *_with_nan_form(Case("argmax", None)),
+    Case("all", None),
+    Case("any", None),
+    Case("count_nonzero", None),
+    Case("prod", lambda v: 2 * mp.fprod(v), along(initial=2), "initial"),
+    Case("var", lambda v: variance(v, 1), about_a_mean, "about"),
+    Case("std", lambda v: mp.sqrt(variance(v, 1)), about_a_mean, "about"),
+    Case("mean_var", mean, rival=lambda a, axis: (jnp.mean(a, axis), jnp.var(a, axis))),
+    Case("average", mean),
+    Case(
+        "average",
+        lambda v: dot(v) / sum(WEIGHTS[:3]),
+        lambda x, axis: ((x, axis, weights(x, axis, False)), {}),
+        "weighted",
+    ),
+    Case("l1_norm", norm(1), rival=jax_norm(1), exact=lambda v: oracle.exact_sum(abs(v))),
+    Case("l2_norm", norm(2), rival=jax_norm(2), exact=oracle.exact_l2_norm),
+    Case("l3_norm", norm(3), rival=jax_norm(3), close=oracle.exact_l3_norm),
+    Case(
+        "sum_squares",
+        lambda v: mp.fdot(v, v),
+        rival=lambda a, axis: jnp.sum((a * a.conj()).real, axis),
+        exact=lambda v: oracle.exact_dot(v, v),
+    ),
+    *(Case("vector_norm", norm(p), ordered(p), f"{p}") for p in (4, 0.5, -1)),
+    Case("vector_norm", lambda v: max(map(abs, v)), ordered(np.inf), "inf"),
+    Case(
+        "global_norm",
+        norm(2),
+        lambda x, axis: (([x[:, :1], x[:, 1:]],), {}),
+        rival=lambda leaves: jnp.sqrt(sum(jnp.sum(abs(x) ** 2) for x in leaves)),
+    ),
+    Case("vecdot", dot, lambda x, axis: ((x, weights(x, axis)), {"axis": axis})),
+    Case(
+        "squared_distance",
+        lambda v: mp.fsum((x - w) ** 2 for x, w in zip(v, WEIGHTS, strict=False)),
+        lambda x, axis: ((x, weights(x, axis), axis), {}),
+        rival=lambda a, b, axis: jnp.sum(abs(a - b) ** 2, axis),
+    ),
+    Case(
+        "reduce",
+        max,
+        lambda x, axis: ((x, "max", (axis,)), {}),
+        rival=lambda a, op, axes: getattr(jnp, op)(a, axes),
+    ),
+    Case("logsumexp", logsumexp, close=oracle.exact_logsumexp),
+    Case(
+        "logsumexp",
+        lambda v: logsumexp(v, WEIGHTS),
+        lambda x, axis: ((x, axis, weights(x, axis)), {}),
+        "weighted",
+    ),
+    Case("softmax", softmax),
+    Case("log_softmax", log_softmax),
+    real("cross_entropy", lambda v: -log_softmax(v), labelled, rival=jax_cross_entropy),
+    Case("segment_sum", mp.fsum, by_id),
+    Case("segment_mean", mean, by_id, rival=jax_segment_mean),
+    Case("segment_prod", mp.fprod, by_id),
+    real("segment_min", min, by_id),
+    real("segment_max", max, by_id),
+    real("segment_logsumexp", logsumexp, by_id, rival=jax_segment_logsumexp),
+    real("segment_softmax", softmax, by_id, rival=jax_segment_softmax),
+    Case("take", lambda v: v[1], lambda x, axis: ((x, np.int32([1, 1, -1]), axis), {})),
+    Case("broadcast_to", lambda v: v[0], lambda x, axis: ((x, (2, *x.shape)), {})),
+    Case("psum", mp.fsum, wrap=as_devices),
+    Case("pmean", mean, wrap=as_devices),
+]
+BY_NAME = {case.name: case for case in reversed(CASES)}  # the first case of each function
+DIFFERENTIABLE = [case for case in CASES if case.formula]
+MASKABLE = [case for case in DIFFERENTIABLE if case.takes("where")]
+EXACT = [case.name for case in CASES if case.exact]
+CLOSE = [case.name for case in CASES if case.close]
+
+
+def assert_keeps_promise(name, actual, rows, dtype=None):
+    """`rows` has each output's terms. The result has their dtype, unless another is given."""
+    case = BY_NAME[name]
+    assert not len(rows) or actual.dtype == (dtype or rows[0].dtype)
+    truth = oracle.true_values(case.exact or case.close, rows)
+    if case.exact:
+        return oracle.assert_rounded(actual, truth)
+    if case.close is not oracle.exact_logsumexp:
+        return oracle.assert_within(actual, truth)
+    peaks = [oracle.doubles(row).max(initial=-np.inf) for row in rows]
+    oracle.assert_within(actual, truth, 3, [max(abs(p), 1) if np.isfinite(p) else 1 for p in peaks])
