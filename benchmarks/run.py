@@ -3,6 +3,7 @@
 import argparse
 import re
 
+import eager
 import fused
 import jax
 import reductions
@@ -18,6 +19,7 @@ SUITES = {
         reductions.dtypes,
         reductions.exactness,
         reductions.small,
+        eager.eager,
         reductions.scaling,
         reductions.sweep,
         fused.fused,

@@ -22,7 +22,7 @@ def loss(weights: list[Array], batch: tuple[Array, Array]) -> Array:
 
 
 def gradient(weights: list[Array], batch: tuple[Array, Array]) -> list[Array]:
-    # The barriers keep XLA from moving work into or out of the loop, where it would round otherwise.
+    # XLA would move work into or out of the loop, and round it otherwise there.
     arguments = lax.optimization_barrier((weights, batch))
     return lax.optimization_barrier(jax.grad(loss)(*arguments))
 

@@ -9,7 +9,8 @@ import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
 # Most of the suite's time goes to LLVM, on code that runs once.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
+FLAGS = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 "
+os.environ["XLA_FLAGS"] = FLAGS + os.environ.get("XLA_FLAGS", "")
 # The rest goes to tracing, which makes many small objects, and to recording where it happened.
 gc.set_threshold(200_000, 50, 1000)
 jax.config.update("jax_include_full_tracebacks_in_locations", False)

@@ -6,6 +6,7 @@ one dispatch. It sees its operands as they are stored, and with plain types.
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
@@ -92,6 +93,48 @@ _DYNAMIC: dict[str, Callable[[Any], Any]] = {
 }
 
 
+def _needs_passing(name: str, value: Any) -> bool:
+    """Whether any value of this type is changed on its way to `jit`."""
+    by_value = isinstance(value, (int, np.ndarray, np.generic) if name in _DYNAMIC else tuple)
+    return by_value or _DYNAMIC.get(name, _setting)(value) is not value
+
+
+def _with_passing(function: Callable[..., Any], jitted: Callable[..., Any]) -> Callable[..., Any]:
+    """`jitted`, taking the arguments of `function`. Most calls have none that need passing."""
+    signature = inspect.signature(function)
+    plans: dict[tuple[Any, ...], list[tuple[Any, Callable[[Any], Any]]]] = {}
+
+    def plan_for(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"jr.{function.__name__}: {error}") from None
+        given = [
+            *zip(itertools.count(), signature.parameters, args),
+            *zip(kwargs, kwargs, kwargs.values(), strict=True),
+        ]
+        return [
+            (place, _DYNAMIC.get(name, _setting))
+            for place, name, value in given
+            if _needs_passing(name, value)
+        ]
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        form = (*map(type, args), *kwargs, *map(type, kwargs.values()))
+        if (plan := plans.get(form)) is None:
+            plan = plans[form] = plan_for(args, kwargs)
+        if not plan:
+            return jitted(*args, **kwargs)
+        positional = list(args)
+        for place, passed in plan:
+            values: Any = kwargs if place in kwargs else positional
+            values[place] = passed(values[place])
+        return jitted(*positional, **kwargs)
+
+    return call
+
+
 def _on_arrays(function: Callable[[Array], Array], tree: Any) -> Any:
     def visit(leaf: Any) -> Any:
         supported = isinstance(leaf, Array) and leaf.dtype in dtypes.SUPPORTED
@@ -131,19 +174,9 @@ def public(*, stores: bool = True, additive: bool = False) -> Callable[[F], F]:
                 return jax.sharding.reshard(results, sharding)
             return _on_arrays(restore, results)
 
-        passing = {name: _DYNAMIC.get(name, _setting) for name in signature.parameters}
-        in_order = list(passing.values())
-        static = [name for name in passing if name not in _DYNAMIC]
-        jitted = jax.jit(traced, static_argnames=static, inline=True)
-
-        @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if len(args) > len(in_order) or not kwargs.keys() <= passing.keys():
-                return function(*args, **kwargs)  # Python raises its own error
-            for name, value in kwargs.items():
-                kwargs[name] = passing[name](value)
-            return jitted(*[passed(x) for passed, x in zip(in_order, args, strict=False)], **kwargs)
-
-        return cast(F, call)
+        static = [name for name in signature.parameters if name not in _DYNAMIC]
+        return cast(
+            F, _with_passing(function, jax.jit(traced, static_argnames=static, inline=True))
+        )
 
     return decorate

@@ -1,9 +1,8 @@
 """Reductions of rows by segment id."""
 
-import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -24,16 +23,18 @@ from jaxreduce._primitives.segments import MAX_ROWS, sum_rows
 from jaxreduce._primitives.sums import mean_or_zero
 
 
-def _segment_count(name: str, ids: Any, num_segments: Any) -> Any:
-    if num_segments is None:
-        if isinstance(ids, jax.core.Tracer):
-            raise jax.errors.ConcretizationTypeError(
-                ids,
-                f"jr.{name}: `num_segments` is None and `segment_ids` is traced, so the size "
-                "of the result is unknown. Pass `num_segments`.",
-            )
-        known = np.asarray(ids)  # ids that are no integers are refused later
-        return max(int(known.max()) + 1, 0) if known.size and known.dtype.kind in "iuV" else 0
+def _enough_for(name: str, ids: Any) -> int:
+    if isinstance(ids, jax.core.Tracer):
+        raise jax.errors.ConcretizationTypeError(
+            ids,
+            f"jr.{name}: `num_segments` is None and `segment_ids` is traced, so the size "
+            "of the result is unknown. Pass `num_segments`.",
+        )
+    known = np.asarray(ids)  # ids that are no integers are refused later
+    return max(int(known.max()) + 1, 0) if known.size and known.dtype.kind in "iuV" else 0
+
+
+def _segment_count(name: str, num_segments: Any) -> Any:
     if jax.export.is_symbolic_dim(arguments.static(name, "num_segments", num_segments)):
         return num_segments
     if np.ndim(num_segments) or np.asarray(num_segments).dtype.kind not in "iu":
@@ -80,41 +81,39 @@ def _softmax(groups: ById, x: Array) -> Array:
     return y.astype(dtypes.inexact_of(x.dtype))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Operation:
-    name: str
+class _Operation(NamedTuple):
     on_matrix: Callable[[ById, Array], Array]
     takes_complex: bool = False
     keeps_rows: bool = False  # its result has a row for each of the data's, not for each segment
 
-    def __call__(
-        self, data: ArrayLike, ids: ArrayLike, num_segments: Any, mode: Any, out_sharding: Any
-    ) -> Array:
-        # Out here, ids that are not traced can still give the number of segments.
-        return _run(
-            self, data, ids, _segment_count(self.name, ids, num_segments), mode, out_sharding
-        )
+
+_OPERATIONS = {
+    "segment_sum": _Operation(_sum, takes_complex=True),
+    "segment_mean": _Operation(mean_or_zero, takes_complex=True),
+    "segment_prod": _Operation(_prod, takes_complex=True),
+    "segment_min": _Operation(_min),
+    "segment_max": _Operation(_max),
+    "segment_logsumexp": _Operation(_logsumexp),
+    "segment_softmax": _Operation(_softmax, keeps_rows=True),
+}
 
 
-_SUM = _Operation("segment_sum", _sum, takes_complex=True)
-_MEAN = _Operation("segment_mean", mean_or_zero, takes_complex=True)
-_PROD = _Operation("segment_prod", _prod, takes_complex=True)
-_MIN = _Operation("segment_min", _min)
-_MAX = _Operation("segment_max", _max)
-_LOGSUMEXP = _Operation("segment_logsumexp", _logsumexp)
-_SOFTMAX = _Operation("segment_softmax", _softmax, keeps_rows=True)
+def _run(name: str, data: ArrayLike, ids: ArrayLike, num_segments: Any, *options: Any) -> Array:
+    # Outside the boundary, ids that are not traced can still give the number of segments.
+    segments = _enough_for(name, ids) if num_segments is None else num_segments
+    return _reduce(name, data, ids, segments, *options)
 
 
 @public()
-def _run(
-    operation: _Operation,
+def _reduce(
+    name: str,
     data: ArrayLike,
     segment_ids: ArrayLike,
-    segments: Any,
+    num_segments: Any,
     mode: Any,
     out_sharding: Any,
 ) -> Array:
-    name = operation.name
+    operation, segments = _OPERATIONS[name], _segment_count(name, num_segments)
     x = replicated(arguments.array(name, data, "data"))
     ids = replicated(arguments.integers(name, segment_ids, "segment_ids"))
     trailing = x.shape[ids.ndim :]
@@ -161,7 +160,7 @@ def segment_sum(
     >>> print(jr.segment_sum(jnp.ones(5000, jnp.bfloat16), jnp.zeros(5000, int), 1))
     [4992]
     """
-    return _SUM(data, segment_ids, num_segments, mode, out_sharding)
+    return _run("segment_sum", data, segment_ids, num_segments, mode, out_sharding)
 
 
 def segment_mean(
@@ -179,7 +178,7 @@ def segment_mean(
     >>> print(jr.segment_mean(jnp.array([1.0, 2.0, 6.0]), jnp.array([0, 2, 0])))
     [3.5 0.  2. ]
     """
-    return _MEAN(data, segment_ids, num_segments, mode, out_sharding)
+    return _run("segment_mean", data, segment_ids, num_segments, mode, out_sharding)
 
 
 def segment_prod(
@@ -197,7 +196,7 @@ def segment_prod(
     >>> print(jr.segment_prod(jnp.array([2.0, 3.0, 4.0]), jnp.array([0, 0, 1])))
     [6. 4.]
     """
-    return _PROD(data, segment_ids, num_segments, mode, out_sharding)
+    return _run("segment_prod", data, segment_ids, num_segments, mode, out_sharding)
 
 
 def segment_min(
@@ -215,7 +214,7 @@ def segment_min(
     >>> print(jr.segment_min(jnp.array([2.0, 3.0]), jnp.array([0, 0]), 2))
     [ 2. inf]
     """
-    return _MIN(data, segment_ids, num_segments, mode, out_sharding)
+    return _run("segment_min", data, segment_ids, num_segments, mode, out_sharding)
 
 
 def segment_max(
@@ -233,7 +232,7 @@ def segment_max(
     >>> print(jr.segment_max(jnp.array([2.0, 3.0]), jnp.array([0, 0]), 2))
     [  3. -inf]
     """
-    return _MAX(data, segment_ids, num_segments, mode, out_sharding)
+    return _run("segment_max", data, segment_ids, num_segments, mode, out_sharding)
 
 
 def segment_logsumexp(
@@ -251,7 +250,7 @@ def segment_logsumexp(
     >>> print(jr.segment_logsumexp(jnp.array([1000.0, 0.0]), jnp.array([0, 0]), 2))
     [1000.  -inf]
     """
-    return _LOGSUMEXP(data, segment_ids, num_segments, mode, out_sharding)
+    return _run("segment_logsumexp", data, segment_ids, num_segments, mode, out_sharding)
 
 
 def segment_softmax(
@@ -270,4 +269,4 @@ def segment_softmax(
     >>> print(jr.segment_softmax(jnp.zeros(4), jnp.array([0, 1, 0, -1])))
     [0.5 1.  0.5 0. ]
     """
-    return _SOFTMAX(data, segment_ids, num_segments, mode, out_sharding)
+    return _run("segment_softmax", data, segment_ids, num_segments, mode, out_sharding)

@@ -21,13 +21,16 @@ def both(a: Array | None, b: Array | None) -> Array | None:
 
 
 def keep(mask: Array | None, x: Array, fill: Any = 0) -> Array:
-    return x if mask is None else jnp.where(mask, x, fill)
+    """`jnp.where`, without the nested jit that every transformation would have to work through."""
+    if mask is None:
+        return x
+    return lax.select(*jnp.broadcast_arrays(mask, x, lax.convert_element_type(fill, x.dtype)))
 
 
 def nan_where(mask: Array, x: Array) -> Array:
     """A NaN is made only where it is wanted: `debug_nans` would stop at a constant."""
-    nan = abs(jnp.where(mask, np.float32(np.inf), np.float32(0)) * 0)
-    return jnp.where(mask, nan.astype(x.dtype), x)
+    nan = abs(keep(mask, jnp.full((), np.inf, np.float32)) * 0)
+    return keep(mask, nan.astype(x.dtype), x)
 
 
 def add_all(terms: Sequence[Array | None]) -> Array:
@@ -57,7 +60,7 @@ def _bits(x: Array) -> Array:
 
 
 def _ordinal(x: Array) -> Array:
-    """How many floats lie from 0 to `x`. LLVM would turn a plainer test for 0 back into `x == 0`."""
+    """How many floats lie from 0 to `x`. LLVM would turn a plainer test of bits into `x == 0`."""
     bits = _bits(x)
     sign = bits >> (8 * x.dtype.itemsize - 1)
     return (bits ^ (sign & jnp.iinfo(bits.dtype).max)) - sign
@@ -81,8 +84,8 @@ def scaled(x: Array, factor: Array | float) -> Array:
             jnp.maximum(field, 0), part.dtype
         )
         subnormal = (grains > 0) & (grains < 1 << info.nmant)
-        exact = jnp.where(bits < 0, -size, size) + (product - lax.stop_gradient(product))
-        return jnp.where(subnormal, exact, product)
+        exact = keep(bits < 0, -size, size) + (product - lax.stop_gradient(product))
+        return keep(subnormal, exact, product)
 
     return by_parts(scale, x)
 
@@ -112,13 +115,17 @@ def widen(x: Array, dtype: DType | None = None) -> Array:
     return converted(x, dtypes.complex_of(real) if dtypes.is_complex(x.dtype) else real)
 
 
+def _within(x: Array, limit: int) -> Array:
+    return jnp.minimum(jnp.maximum(x, -limit), limit)
+
+
 def exponent_of(x: Array) -> Array:
     """floor(log2) of the larger part, as a float, within the range of `power_of_two` both ways."""
     x = lax.stop_gradient(x)
     size = jnp.maximum(abs(x.real), abs(x.imag)) if dtypes.is_complex(x.dtype) else abs(x)
     info = jnp.finfo(size.dtype)
     exponent = (_bits(size) >> info.nmant) + (info.minexp - 1)
-    return jnp.clip(exponent, info.minexp, -info.minexp).astype(size.dtype)
+    return _within(exponent, -info.minexp).astype(size.dtype)
 
 
 def power_of_two(exponent: Array) -> Array:
@@ -136,8 +143,8 @@ def split(x: Array) -> tuple[Array, Array]:
 def ldexp(x: Array, exponent: Array) -> Array:
     """x * 2^exponent for x near 1, and any exponent that is a whole number."""
     limit = -jnp.finfo(exponent.dtype).minexp
-    half = jnp.clip(jnp.floor(exponent / 2), -limit, limit)
-    rest = jnp.clip(exponent - half, -limit, limit)
+    half = _within(jnp.floor(exponent / 2), limit)
+    rest = _within(exponent - half, limit)
     return times(times(x, power_of_two(half)), power_of_two(rest))
 
 

@@ -170,8 +170,8 @@ def _scaled_powers(groups: Along, size: Array, order: float) -> tuple[Array, Arr
 def general_norm(groups: Along, size: Array, *, order: float) -> Array:
     """sum(size^order)^(1 / order), from XLA's `pow`."""
     unit, counts, powers = _scaled_powers(groups, size, order)
-    # A kernel multiplies, since the result may be subnormal. Below an order of 1 it takes two steps,
-    # since the factor alone can leave the range.
+    # A kernel multiplies, since the result may be subnormal. Below an order of 1 it takes two
+    # steps, since the factor alone can leave the range.
     value, steps = unit, 1 if abs(order) >= 1 else 2
     for _ in range(steps):
         value = linear.dot(value, powers ** (1 / (order * steps)), (), unit.dtype)

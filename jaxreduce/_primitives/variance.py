@@ -17,7 +17,6 @@ from jaxreduce._primitives.elementwise import (
     inner,
     keep,
     nan_where,
-    reciprocal,
     scaled,
     times,
     widen,
@@ -60,7 +59,7 @@ def _deviations(
     if kernel.root:
         live = keep(live, found["scaled"] != 0, False)
         terms = [scaled(keep(live, v), 1 / found["unit"]) for v in (x, *centers)]
-        return times(functools.reduce(jnp.subtract, terms), reciprocal(found["scaled"])), 1
+        return times(functools.reduce(jnp.subtract, terms), 1 / keep(live, found["scaled"], 1)), 1
     terms = [keep(live, v * 0.5 if kernel.divides else v) for v in (x, *centers)]
     return functools.reduce(jnp.subtract, terms), 4 if kernel.divides else 2
 

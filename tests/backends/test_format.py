@@ -82,6 +82,7 @@ def through_every_target(op):
     x, y = np.array([X], dtype), np.array([Y], dtype)
     operands = [x + 1j * y] if "complex" in op else [x, y] if operation in WITH_Y else [x]
     output = np.float64 if "mean" in op and terms == "i64" else dtype
+    output = np.int64 if "arg" in op else output
     count = len(OUTPUTS[operation])
 
     found = []
@@ -100,7 +101,8 @@ def through_every_target(op):
 
 def test_every_released_kernel_runs_with_its_state_size():
     assert len(RELEASED) == 84
-    for op, ways in jax.jit(lambda: {op: through_every_target(op) for op in RELEASED})().items():
+    found = jax.jit(lambda: {op: through_every_target(op) for op in RELEASED})()
+    for op, ways in found.items():
         assert [KERNELS[op].state_bytes, KERNELS[op].slow_state_bytes] == RELEASED[op]
         for outputs in ways:
             assert_allclose(np.ravel(outputs), OUTPUTS[op.rsplit("_", 1)[0]], 1e-6, err_msg=op)

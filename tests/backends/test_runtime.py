@@ -161,9 +161,10 @@ def test_memory_does_not_grow_over_many_calls():
                 run(x).block_until_ready()
             return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
 
-        print(-resident_after(3) + resident_after(10))
+        # The allocator's pools settle in a step now and then. A leak shows in every round.
+        print(min(np.diff([resident_after(3) for _ in range(4)])))
     """)
-    assert int(growth) < 1 << 20
+    assert int(growth) < 100 << 10
 
 
 def test_a_thread_with_a_small_stack():
@@ -176,7 +177,8 @@ def test_a_thread_with_a_small_stack():
         @jax.jit
         def run(x, ids):
             rows = [jr.sum(x, 0), jr.vecdot(x, abs(x)), jr.var(x * 1j), jr.logsumexp(x, 1)]
-            return rows + [f(x[:, :w], ids, 9) for f in (jr.segment_sum, jr.segment_max) for w in (1, 20)]
+            segments = (jr.segment_sum, jr.segment_max)
+            return rows + [f(x[:, :width], ids, 9) for f in segments for width in (1, 20)]
 
         arguments = data.cancelling((300, 41), 0, np.float64), np.arange(300) % 9
         expected = jax.device_get(run(*arguments))
@@ -222,7 +224,9 @@ def test_a_failed_allocation_is_an_error():
 
 def test_more_than_two_billion_elements(x64):
     size = 2**31 + 1000
-    x = jax.jit(lambda: jnp.ones(size, np.int8).at[size - 2].set(7))()
+    x = np.ones(size, np.int8)
+    x[size - 2] = 7
+    x = jax.device_put(x)
     assert (jr.sum(x), jr.argmax(x)) == (size + 6, size - 2)
     oracle.assert_rounded(jr.mean(x), [oracle.Fraction(size + 6, size)])
     kept = np.asarray(jax.jit(lambda x: jr.max(x.reshape(1, -1), 0, initial=2))(x))

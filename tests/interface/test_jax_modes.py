@@ -24,15 +24,14 @@ def loss_of(case, where=WHERE):
 
 
 @pytest.mark.parametrize("case", catalogue.DIFFERENTIABLE, ids=str)
-def test_strict_promotion(case):
+def test_strict_promotion(x64, case):
+    """With x64 on, a stray constant has a type that no operand has."""
     dtypes = [jnp.bfloat16, np.float32, *[np.complex64] * case.takes_complex]
     second = jax.grad(lambda x: jnp.sum(jax.grad(loss_of(case))(x).real))
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        for x64 in (False, True):
-            with jax.enable_x64(x64):
-                arguments = [jax.ShapeDtypeStruct((3, 4), dtype) for dtype in dtypes]
-                lowered = jax.jit(lambda *v: [*map(second, v)]).lower(*arguments)
-                assert [result.dtype for result in lowered.out_info] == dtypes
+        arguments = [jax.ShapeDtypeStruct((3, 4), dtype) for dtype in dtypes]
+        lowered = jax.jit(lambda *v: [*map(second, v)]).lower(*arguments)
+        assert [result.dtype for result in lowered.out_info] == dtypes
 
 
 @every_case

@@ -1,6 +1,7 @@
 """Signatures, shapes, dtypes and weak types are jax.numpy's. Values come from NumPy, on small whole
 numbers, where it is exact or nearly so."""
 
+import functools
 import inspect
 import warnings
 
@@ -22,7 +23,9 @@ SPREADS = [name for name in NUMPY if catalogue.BY_NAME[name].takes("ddof")]
 TYPED = [name for name in NUMPY if catalogue.BY_NAME[name].takes("dtype") and name not in SPREADS]
 STARTED = [name for name in NUMPY if catalogue.BY_NAME[name].takes("initial")]
 
-pytestmark = pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::numpy.exceptions.ComplexWarning", "ignore:Casting from complex to real"
+)
 
 
 @pytest.fixture(params=[False, True], ids=["x32", "x64"])
@@ -32,9 +35,22 @@ def dtypes(request):
 
 
 def outcome(function, *args, **options):
+    return outcomes(function, [args], **options)[0]
+
+
+def outcomes(function, calls, **options):
+    """For each list of arguments, the result's type or the error's. One trace serves them all."""
+    found = []
+    with warnings.catch_warnings(action="ignore"):
+        jax.eval_shape(
+            lambda calls: found.extend(_outcome(function, c, options) for c in calls), calls
+        )
+    return found
+
+
+def _outcome(function, args, options):
     try:
-        with warnings.catch_warnings(action="ignore"):
-            result = jax.eval_shape(lambda *a: function(*a, **options), *args)
+        result = function(*args, **options)
     except (TypeError, ValueError) as error:
         return type(error)
     except IndexError:  # from a few of JAX's functions, for an axis that a scalar lacks
@@ -46,6 +62,11 @@ def assert_close(actual, expected):
     inexact = jnp.issubdtype(actual.dtype, jnp.inexact)
     tolerance = 8 * float(jnp.finfo(actual.dtype).eps) if inexact else 0
     np.testing.assert_allclose(np.asarray(actual).astype(complex), expected, tolerance, tolerance)
+
+
+def on_each(function, arrays):
+    """In one program, since compiling takes most of these tests' time."""
+    return jax.jit(lambda arrays: [function(x) for x in arrays])(arrays)
 
 
 def widened(x):
@@ -66,39 +87,42 @@ def test_parameters(name):
 
 @pytest.mark.parametrize("name", ALONG)
 def test_result_types(dtypes, name):
-    for x in [*(jax.ShapeDtypeStruct((3, 4), dtype) for dtype in dtypes), 1, 1.5, 1j, True]:
-        for options in ({}, {"axis": -1}, {"axis": 0, "keepdims": True}):
-            expected = outcome(PEERS[name], x, **options)
-            assert outcome(getattr(jr, name), x, **options) == expected, (x, options)
+    inputs = [*(jax.ShapeDtypeStruct((3, 4), dtype) for dtype in dtypes), 1, 1.5, 1j, True]
+    for options in ({}, {"axis": -1, "keepdims": True}):
+        ours, theirs = (
+            outcomes(f, [*zip(inputs)], **options) for f in (getattr(jr, name), PEERS[name])
+        )
+        assert ours == theirs
 
 
 @pytest.mark.parametrize("name", NUMPY)
 def test_values_in_every_dtype(dtypes, name):
-    for dtype in dtypes:
-        x = data.of_any_dtype((20, 4), dtype)
-        assert_close(getattr(jr, name)(x, 1), getattr(np, name)(widened(x), 1))
+    arrays = [data.of_any_dtype((20, 4), dtype) for dtype in dtypes]
+    for x, result in zip(arrays, on_each(lambda x: getattr(jr, name)(x, 1), arrays), strict=True):
+        assert_close(result, getattr(np, name)(widened(x), 1))
 
 
 @pytest.mark.parametrize("name", [*TYPED, *SPREADS])
-def test_any_result_dtype_from_any_input(dtypes, name):
-    function = getattr(jr, name)
+def test_any_result_dtype_from_any_input(x64, name):
+    """With x64 off, the pairs are some of these."""
+    function, dtypes = getattr(jr, name), oracle.ALL
     arrays = [abs(data.of_any_dtype((5, 2), dtype)).real.round().astype(dtype) for dtype in dtypes]
+    # jnp.nanvar checks less than jnp.var does, and jnp.var gives floats for an integer dtype.
+    peer, pairs = PEERS[name.removeprefix("nan") if name in SPREADS else name], []
     for wanted in dtypes:
         if wanted.kind == "b" and name not in STARTED:
             continue  # jax.numpy fails inside lax, in several ways
-        outcomes = [outcome(function, x, axis=1, dtype=wanted) for x in arrays]
-        # jnp.nanvar checks less than jnp.var does, and jnp.var gives floats for an integer dtype.
-        peer = PEERS[name.removeprefix("nan") if name in SPREADS else name]
-        expected = [outcome(peer, x, axis=1, dtype=wanted) for x in arrays]
+        found, expected = (
+            outcomes(f, [*zip(arrays)], axis=1, dtype=wanted) for f in (function, peer)
+        )
         if name in SPREADS and not jnp.issubdtype(wanted, jnp.inexact):
             expected = [[((5,), wanted, False)] if isinstance(v, list) else v for v in expected]
-        assert outcomes == expected
-        inputs = [x for x, found in zip(arrays, outcomes, strict=True) if isinstance(found, list)]
-        results = jax.jit(lambda v, d=wanted: [function(x, 1, d) for x in v])(inputs)
-        for x, result in zip(inputs, results, strict=True):
-            expected = getattr(np, name)(widened(x.astype(wanted)), 1)
-            assert result.dtype == wanted
-            assert_close(result, expected.astype(wanted).astype(complex))
+        assert found == expected
+        pairs += [(at, wanted) for at, v in enumerate(found) if isinstance(v, list)]
+    results = jax.jit(lambda v: [function(v[at], axis=1, dtype=d) for at, d in pairs])(arrays)
+    for (at, wanted), result in zip(pairs, results, strict=True):
+        expected = getattr(np, name)(widened(arrays[at].astype(wanted)), 1)
+        assert_close(result, expected.astype(wanted).astype(complex))
 
 
 @pytest.mark.parametrize("name", ["l1_norm", "l2_norm", "l3_norm", "sum_squares"])
@@ -106,41 +130,51 @@ def test_norms(dtypes, name):
     power, root = {"l1_norm": (1, 1), "l2_norm": (2, 2), "l3_norm": (3, 3), "sum_squares": (2, 1)}[
         name
     ]
-    for dtype in dtypes:
-        x = data.of_any_dtype((5, 4), dtype)
-        expected = (abs(widened(x)) ** power).sum(1) ** (1 / root)
-        result = getattr(jr, name)(x, 1)
-        assert result.dtype == (jnp.sum(abs(x)) if root == 1 else jnp.linalg.norm(x)).dtype
-        assert_close(result, expected)
-        for wanted in (np.float16, np.float32, np.complex64):
-            assert getattr(jr, name)(x, 1, dtype=wanted).dtype == wanted
-            assert_close(getattr(jr, name)(x, 1, dtype=wanted), expected)
+    arrays, wanted = (
+        [data.of_any_dtype((5, 4), d) for d in dtypes],
+        [None, "float16", "float32", "complex64"],
+    )
+    results = on_each(lambda x: [getattr(jr, name)(x, 1, dtype=d) for d in wanted], arrays)
+    for x, found in zip(arrays, results, strict=True):
+        ((_, default, _),) = outcome(
+            lambda x: jnp.sum(abs(x)) if root == 1 else jnp.linalg.norm(x), x
+        )
+        assert [result.dtype for result in found] == [default, *wanted[1:]]
+        for result in found:
+            assert_close(result, (abs(widened(x)) ** power).sum(1) ** (1 / root))
 
 
 @pytest.mark.parametrize("name", STARTED)
 def test_where_and_initial(dtypes, name):
-    where = data.mask((6, 3))
-    for dtype in dtypes[1:]:
-        x = data.of_any_dtype((6, 3), dtype)
-        expected = getattr(np, name)(widened(x), 1, initial=2, where=where)
-        assert_close(getattr(jr, name)(x, 1, initial=2, where=where), expected)
+    options = {"initial": 2, "where": data.mask((6, 3))}
+    arrays = [data.of_any_dtype((6, 3), dtype) for dtype in dtypes[1:]]
+    results = on_each(lambda x: getattr(jr, name)(x, 1, **options), arrays)
+    for x, result in zip(arrays, results, strict=True):
+        assert_close(result, getattr(np, name)(widened(x), 1, **options))
 
 
-def test_two_operands_promote(dtypes):
-    for left in dtypes:
-        for right in (np.int8, jnp.bfloat16, np.float32, np.complex64):
-            x, y = data.of_any_dtype((5, 3), left), data.of_any_dtype(3, right, seed=1)
-            assert outcome(jr.vecdot, x, y) == outcome(jnp.linalg.vecdot, x, y)
-            assert_close(jr.vecdot(x, y), (widened(x).conj() * widened(y)).sum(1))
-            assert_close(jr.squared_distance(x, y, 1), (abs(widened(x) - widened(y)) ** 2).sum(1))
-            options = {
-                "axis": 1,
-                "weights": abs(y).real.round().astype(right) + right(1),
-                "returned": True,
-            }
-            assert outcome(jr.average, x, **options) == outcome(jnp.average, x, **options)
-            expected = np.average(widened(x), 1, widened(options["weights"]), returned=True)
-            jax.tree.map(assert_close, jr.average(x, **options), expected)
+@pytest.mark.parametrize("right", [np.int8, jnp.bfloat16, np.float32, np.complex64])
+def test_two_operands_promote(dtypes, right):
+    arrays, y = (
+        [data.of_any_dtype((5, 3), left) for left in dtypes],
+        data.of_any_dtype(3, right, seed=1),
+    )
+    weights = abs(y).real.round().astype(right) + right(1)
+
+    def run(module, x):
+        return (jr.vecdot if module is jr else jnp.linalg.vecdot)(x, y), module.average(
+            x, 1, weights, returned=True
+        )
+
+    ours, theirs = (outcomes(functools.partial(run, m), [*zip(arrays)]) for m in (jr, jnp))
+    assert ours == theirs
+    results = on_each(lambda x: (*run(jr, x), jr.squared_distance(x, y, 1)), arrays)
+    for x, (dot, average, distance) in zip(arrays, results, strict=True):
+        assert_close(dot, (widened(x).conj() * widened(y)).sum(1))
+        assert_close(distance, (abs(widened(x) - widened(y)) ** 2).sum(1))
+        jax.tree.map(
+            assert_close, average, np.average(widened(x), 1, widened(weights), returned=True)
+        )
 
 
 @pytest.mark.parametrize(

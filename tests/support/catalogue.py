@@ -1,4 +1,4 @@
-"""Every public function, with all that the sweeps need to know of it. A new one gets a line here."""
+"""Every public function, with all that the sweeps need to know of it."""
 
 import dataclasses
 import functools
@@ -146,6 +146,11 @@ def jax_segment_mean(x, ids, segments):
     )
 
 
+def jax_segment_prod(x, ids, segments):
+    """`jax.ops.segment_prod` has no gradient."""
+    return jnp.prod(jnp.where(ids[:, None] == np.arange(segments)[:, None, None], x, 1), 1)
+
+
 def jax_segment_logsumexp(x, ids, segments):
     peak = jax.lax.stop_gradient(jax.ops.segment_max(x, ids, segments))
     peak = jnp.where(jnp.isfinite(peak), peak, 0)
@@ -154,7 +159,7 @@ def jax_segment_logsumexp(x, ids, segments):
 
 def jax_segment_softmax(x, ids, segments):
     terms = jnp.exp(x - jax.lax.stop_gradient(jax.ops.segment_max(x, ids, segments))[ids])
-    return terms / jax.ops.segment_sum(terms, ids, segments)[ids]
+    return jnp.where(ids[:, None] >= 0, terms / jax.ops.segment_sum(terms, ids, segments)[ids], 0)
 
 
 def jax_cross_entropy(x, labels, axis):
@@ -239,7 +244,7 @@ CASES = [
     real("cross_entropy", lambda v: -log_softmax(v), labelled, rival=jax_cross_entropy),
     Case("segment_sum", mp.fsum, by_id),
     Case("segment_mean", mean, by_id, rival=jax_segment_mean),
-    Case("segment_prod", mp.fprod, by_id),
+    Case("segment_prod", mp.fprod, by_id, rival=jax_segment_prod),
     real("segment_min", min, by_id),
     real("segment_max", max, by_id),
     real("segment_logsumexp", logsumexp, by_id, rival=jax_segment_logsumexp),

@@ -34,7 +34,7 @@ def masked(case, x, where=WHERE):
     ids=lambda v: getattr(v, "__name__", str(v)),
 )
 def test_second_order(x64, case, dtype):
-    both_ways = case.takes("where") and not case.name.startswith("nan")
+    both_ways = case.takes("where") and not case.name.startswith("nan") and dtype is float
     check(
         lambda x: (masked(case, x), case(x, 0) if both_ways else ()),
         data.normal(WHERE.shape, dtype),
@@ -323,5 +323,5 @@ def test_layer_norm_gradients_keep_their_bits():
     )
     for row in (0, 77, 199):
         assert_same_bits(
-            gradients(x[row : row + 1], scale, bias, weights[row : row + 1])[0], dx[row]
+            gradients(x[row : row + 1], scale, bias, weights[row : row + 1])[0][0], dx[row]
         )

@@ -69,7 +69,8 @@ AUTOMATIC = """
     hits = []
     jax.monitoring.register_event_listener(lambda name, **_: hits.append("cache_hits" in name))
     import jaxreduce as jr, meshes
-    x = meshes.put(np.arange(1, 65, dtype=np.float32), meshes.make_mesh((2,), jax.sharding.AxisType.Auto), "a")
+    mesh = meshes.make_mesh((2,), jax.sharding.AxisType.Auto)
+    x = meshes.put(np.arange(1, 65, dtype=np.float32), mesh, "a")
     calls = [jr.sum, jr.mean, jr.max, jr.min, jr.var, lambda x: jr.var(x, ddof=1)]
     print(*(jax.jit(lambda x: call(x))(x).item() for call in calls), sum(hits))
 """

@@ -15,17 +15,23 @@ import jaxreduce as jr
 
 bf16 = jnp.bfloat16
 NOISE = data.normal((4, 6))
-# Values so large that their rounding errors are like their differences.
+# A scaling, a cast and an added bias. The values are so large that their rounding errors show.
 PRODUCERS = [
     (lambda x: x / 0.7, 9.1e6 + NOISE),
-    (lambda x: x + NOISE.astype(bf16), (400 + 3 * NOISE).astype(bf16)),
-    (lambda x: x.astype(bf16), 400 + 3 * NOISE),
+    (lambda x: x.astype(bf16) + NOISE.astype(bf16), 400 + 3 * NOISE),
 ]
 
 
 def optimised(function):
     """Only an optimising compiler merges a multiplication with an addition."""
     return jax.jit(function, compiler_options={"xla_backend_optimization_level": 3})
+
+
+def produce(inputs):
+    return [producer(x) for (producer, _), x in zip(PRODUCERS, inputs, strict=True)]
+
+
+produce_apart = optimised(produce)
 
 
 def assert_agree(actual, expected):
@@ -41,13 +47,10 @@ def test_behind_a_producer(case):
         result, pull_back = jax.vjp(case, x)
         return result, pull_back(jax.tree.map(lambda v: data.normal(v.shape, v.dtype), result))
 
-    def produce(inputs):
-        return [producer(x) for (producer, _), x in zip(PRODUCERS, inputs, strict=True)]
-
     inputs = [x for _, x in PRODUCERS]
     fused = optimised(lambda inputs: [*map(run, produce(inputs))])(inputs)
-    alone = optimised(run)
-    jax.tree.map(assert_agree, fused, [alone(x) for x in optimised(produce)(inputs)])
+    alone = optimised(lambda operands: [*map(run, operands)])(produce_apart(inputs))
+    jax.tree.map(assert_agree, fused, alone)
 
 
 @pytest.mark.parametrize("function", [jr.softmax, jr.log_softmax])

@@ -44,17 +44,27 @@ def test_exact_on_any_number_of_devices(x64, kind, devices, dtype):
 
 def everything(x, y, where, axis):
     """Every function that is partitioned, and the forms that the catalogue lacks."""
-    found = {}
-    if axis is None:
-        found |= {
-            name: getattr(jr, name)(x, where=where) for name in catalogue.EXACT + catalogue.CLOSE
+    if axis == 0:
+        found = {str(case): case(x, axis, where) for case in PARTITIONED}
+    else:  # these go through every kind of state
+        found = {
+            f.__name__: f(x, axis, where=where)
+            for f in (
+                jr.sum,
+                jr.mean,
+                jr.prod,
+                jr.l2_norm,
+                jr.l3_norm,
+                jr.mean_var,
+                jr.logsumexp,
+                jr.softmax,
+                jr.log_softmax,
+            )
         }
-        found |= {f.__name__: f(x) for f in (jr.max, jr.mean_var, jr.argmax, jr.nanargmin, jr.all)}
-        found |= {f.__name__: f(x, None, where) for f in (jr.softmax, jr.log_softmax)}
-    else:
-        found |= {str(case): case(x, axis, where) for case in PARTITIONED}
+        found["max"] = jr.max(x, axis, where=where, initial=1.25)
+    if axis is not None:
         found["vecdot of two"] = jr.vecdot(x, y, axis=axis)
-        found["ties"] = [f(jnp.round(x * 4), axis) for f in (jr.argmax, jr.nanargmin)]
+    found["ties"] = [f(jnp.round(x * 4), axis) for f in (jr.argmax, jr.nanargmin)]
     found["flags"] = [f(x > 1.1, axis) for f in (jr.any, jr.all, jr.count_nonzero, jr.mean)]
     found["sum initial"] = jr.sum(x, axis, initial=3)
     found["two operands"] = jr.squared_distance(x, y, axis), jr.logsumexp(x, axis, y)
@@ -142,9 +152,9 @@ def test_a_mesh_axis_that_a_reshape_splits(devices, outer):
     sharded = put(x, make_mesh((devices,), AxisType.Auto), "a")
     program = compiled(lambda x: jr.sum(x.reshape(outer, -1, 50), 1), sharded)
     assert_keeps_promise("sum", program(sharded), slices(x.reshape(outer, -1, 50), 1))
-    # Each output's fast states come from the devices that share its rows, and no terms travel.
-    assert min(collective_bytes(program)) == devices // outer * 50 * 24
-    assert len(collective_bytes(program)) == 2
+    # A device gets one output row's states from those that share its terms. No terms travel.
+    parts = devices // outer
+    assert sorted(collective_bytes(program)) == [outer * 50 * 4, parts * 50 * 24, parts * 256 * 80]
 
 
 @either_mesh

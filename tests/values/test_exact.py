@@ -215,12 +215,18 @@ def test_bits_do_not_depend_on_batch_layout_order_or_padding(kernels, dtype):
     assert_same_bits(jr.sum(np.pad(x, ((0, 0), (13, 1000))), 1), expected)
 
 
+@functools.lru_cache(1)
+def long_positive_terms(dtype, shape, axis):
+    x = (data.generator().uniform(0, 1, shape) / 32).astype(dtype)
+    return x, [oracle.exact_sum(row) for row in slices(x, axis)]
+
+
 @every_float
 @pytest.mark.parametrize(
     ("shape", "axis"), [((1 << 20, 3), 0), ((2, 1 << 20), 1), ((50_000, 64), 0)]
 )
 def test_cascade_error_does_not_grow_with_length(kernels, dtype, shape, axis):
-    x = (data.generator().uniform(0, 1, shape) / 32).astype(dtype)
-    for name in ("sum", "nansum", "mean"):
-        expected = oracle.true_values(catalogue.BY_NAME[name].exact, slices(x, axis))
+    x, sums = long_positive_terms(dtype, shape, axis)
+    means = [total / shape[axis] for total in sums]
+    for name, expected in (("sum", sums), ("nansum", sums), ("mean", means)):
         oracle.assert_within(getattr(jr, name)(x, axis, exact=False), expected, 1)

@@ -52,16 +52,10 @@ def test_exact_results_are_rounded_once(kernels, dtype):
 )
 def test_every_function(dtype):
     x = np.array([[1, 3, 2, 1], [2, 1, 1, 0], [0, 1, 1, 1]], dtype)
-    wide = x.astype(np.float32)
-    cases = [
-        case
-        for case in catalogue.CASES
-        if case.name not in ("vecdot", "segment_prod") or dtype != jnp.int4
-    ]
 
     @jax.jit
     def run(x):
-        return {str(case): case(x) for case in cases}
+        return {str(case): case(x) for case in catalogue.CASES}
 
     def compare(path, actual, expected):
         expected = np.asarray(expected)
@@ -73,7 +67,9 @@ def test_every_function(dtype):
             np.float32(actual), expected, float(jnp.finfo(actual.dtype).eps), err_msg=str(path)
         )
 
-    jax.tree.map_with_path(compare, run(x), run(wide))
+    jax.tree.map_with_path(
+        compare, run(x), run(x.astype(np.float32 if dtype in FLOATS else np.int32))
+    )
     assert (jr.max(x).dtype, jr.sum(x, dtype=np.float32)) == (dtype, 14)
 
 

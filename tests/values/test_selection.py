@@ -1,6 +1,9 @@
 """Extremes, their positions, and truth."""
 
+import functools
+
 import data
+import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
@@ -10,6 +13,13 @@ from oracle import FLOATS, assert_same_bits
 
 import jaxreduce as jr
 
+CARRIERS = (jr.max, jr.min, jr.sum, jr.prod, jr.logsumexp, jr.l2_norm, jr.l3_norm, jr.var)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def run(functions, x, axis):
+    return [function(x, axis) for function in functions]
+
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("length", [2, 17, 130, 1100])
@@ -17,11 +27,11 @@ import jaxreduce as jr
 def test_nan_is_carried_from_every_position(kernels, dtype, length, axis):
     x = np.ones((length, length), dtype)
     np.fill_diagonal(x, -np.nan)
-    for function in (jr.max, jr.min, jr.sum, jr.prod, jr.logsumexp, jr.l2_norm, jr.l3_norm, jr.var):
-        assert_same_bits(function(x, axis), np.full(length, np.nan, dtype))
-    assert_array_equal(jr.argmax(x, axis), np.arange(length))
-    assert_array_equal(jr.argmin(x, axis), np.arange(length))
-    assert_same_bits(jr.nanmax(x, axis), np.ones(length, dtype))
+    *carriers, first, second, skipped = run(CARRIERS + (jr.argmax, jr.argmin, jr.nanmax), x, axis)
+    for result in carriers:
+        assert_same_bits(result, np.full(length, np.nan, dtype))
+    assert_array_equal([first, second], [np.arange(length)] * 2)
+    assert_same_bits(skipped, np.ones(length, dtype))
 
 
 @pytest.mark.parametrize("dtype", [*oracle.INTEGERS, *FLOATS], ids=str)
@@ -38,9 +48,10 @@ def test_extremes_over_the_whole_range(kernels, dtype, shape, axis):
         )
     x = data.generator().choice(values, shape)
     wide = x.astype(np.float64) if dtype in FLOATS else x
-    for name in ("min", "max", "argmin", "argmax"):
+    results = run((jr.min, jr.max, jr.argmin, jr.argmax), x, axis)
+    for name, result in zip(("min", "max", "argmin", "argmax"), results, strict=True):
         expected = getattr(wide, name)(axis).astype(np.int64 if "arg" in name else dtype)
-        assert_same_bits(getattr(jr, name)(x, axis), expected)
+        assert_same_bits(result, expected)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

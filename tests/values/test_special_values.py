@@ -80,6 +80,8 @@ def is_right_at_special(case, row, ours, theirs, wide):
     """JAX in float64 says what is true where only the range of float32 was in its way."""
     if (row == -np.inf).all() and not ours.gradient.any() and np.isnan(theirs.gradient).all():
         return documented("a slice that is all −inf")
+    if case.name == "vector_norm" and ours.value == 0 == theirs.value and 0 in row:
+        return documented("the gradient at a kink: a norm or `std` of 0, a zero in `l1_norm`")
     true = [theirs.value, wide.value]
     if case.formula and row.max() < np.inf and np.isfinite(row[0]):  # only -inf is special
         true.append(float(case.formula([mp.mpf(v) for v in row.tolist()])))

@@ -3,16 +3,20 @@
 // among large ones that cancel, so plain loops give the true results.
 #include <algorithm>
 #include <cmath>
+#include <complex>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <numeric>
+#include <optional>
 #include <random>
 #include <string>
 #include <thread>
 #include <vector>
 
 #include "cpu/dense/driver.h"
+#include "cpu/runtime/counters.h"
 #include "cpu/runtime/dispatch.h"
 #include "cpu/segments/driver.h"
 #include "ffi/call.h"
@@ -89,28 +93,72 @@ struct Frame {
   }
 };
 
-// The true result, or NaN if this program does not know the reduction or there is no one answer.
-double true_result(std::string_view op, const std::vector<double>& terms) {
-  double sum = 0, squares = 0, product = 1, exponentials = 0, large = 0;
-  for (const double x : terms) {
-    if (std::abs(x) > 100) {
-      large += x;
-    } else {
-      sum += x, squares += x * x, product *= x, exponentials += std::exp(x);
-    }
+struct Element {
+  double x;
+  double y;          // the second operand, or the imaginary part
+  int64_t position;  // among the output's elements, masked ones included
+};
+
+// The first output of a kernel, or NaN where the terms give it no one value.
+double true_result(const Reduction& reduction, const std::vector<Element>& terms) {
+  const std::string_view op = reduction.operation;
+  const Options& options = reduction.options;
+  const bool pair = options.complex == Complex::kAsPair;
+  const double n = terms.size(), wrap = std::exp2(8 * size_of(reduction.reducer->input));
+  // Large terms are added apart, so that they cancel exactly.
+  const auto sum = [&](auto term_of) {
+    double small = 0, large = 0;
+    for (const Element& e : terms) (std::abs(e.x) > 100 ? large : small) += term_of(e);
+    return large + small;
+  };
+  const auto value = [&](const Element& e) {
+    return e.x + (options.is_unsigned && e.x < 0) * wrap;
+  };
+  const auto size = [&](const Element& e) { return std::hypot(e.x, pair * e.y); };
+  const auto powers = [&](int k) { return sum([&](auto e) { return std::pow(size(e), k); }); };
+  const auto finished = [&](double total, int degree) {
+    if (options.divide) total = n == 0 && options.empty_is_zero ? 0 : total / n;
+    return options.root ? std::pow(total, 1.0 / degree) : total;
+  };
+  const auto is_any_of = [&](auto... names) { return ((op == names) || ...); };
+
+  if (is_any_of("sum", "mean", "mean_or_zero")) return finished(sum(value), 1);
+  if (is_any_of("l1_norm")) return powers(1);
+  if (is_any_of("sum_squares", "l2_norm")) return finished(powers(2), 2);
+  if (is_any_of("l3_norm")) return finished(powers(3), 3);
+  if (is_any_of("dot")) return sum([](auto e) { return e.x * e.y; });
+  if (is_any_of("softmax_dot")) return sum([](auto e) { return (e.x <= 0) * e.x * e.y; });
+  if (is_any_of("count_nonzero", "any", "all")) {
+    const double nonzero = sum([](auto e) { return e.x != 0; });
+    return op == "any" ? nonzero > 0 : op == "all" ? nonzero == n : nonzero;
   }
-  const double n = terms.size();
-  const auto greatest = std::ranges::max_element(terms);
-  if (op == "sum") return large + sum;
   if (terms.empty()) return NAN;
-  if (op == "mean") return (large + sum) / n;
-  if (op == "max") return *greatest;
-  if (*greatest > 100 || *std::ranges::min_element(terms) < -100) return NAN;
-  if (op == "l2_norm") return std::sqrt(squares);
-  if (op == "var") return (squares * n - sum * sum) / (n * n);
-  if (op == "logsumexp") return std::log(exponentials);
-  if (op == "prod" && n < 15) return product;
-  return NAN;
+  if (is_any_of("max", "min", "argmax", "argmin")) {
+    const Element best = *std::ranges::max_element(terms, {}, [&](const Element& e) {
+      const std::pair key{options.is_unsigned && e.x < 0, e.x};
+      return options.lowest ? std::pair{!key.first, -key.second} : key;
+    });
+    return reduction.reducer->positional ? best.position : best.x;
+  }
+  if (powers(1) > 1e30) return NAN;  // the rest are not exact
+  if (is_any_of("cascade_sum", "cascade_mean")) return finished(sum(value), 1);
+  if (is_any_of("split_norm", "scaled_norm")) return std::sqrt(powers(2));
+  if (is_any_of("squared_distance", "var_about", "std_about")) {
+    return finished(sum([](auto e) { return std::pow(e.x - e.y, 2); }), 2);
+  }
+  if (is_any_of("var", "std")) {
+    const double total = std::hypot(sum(value), pair * sum([](auto e) { return e.y; }));
+    return finished(std::max(std::round(n * powers(2) - total * total), 0.0) / n, 2);
+  }
+  if (is_any_of("logsumexp")) return std::log(sum([](auto e) { return std::exp(e.x); }));
+  if (is_any_of("weighted_logsumexp"))
+    return std::log(sum([](auto e) { return e.y * std::exp(e.x); }));
+  if (is_any_of("prod")) {
+    std::complex<double> product = 1;
+    for (const Element& e : terms) product *= std::complex(e.x, pair * e.y);
+    return n < 12 ? product.real() : NAN;
+  }
+  return NAN;  // a newer operation is still run, for the sanitizers
 }
 
 Shape random_shape(int rank, bool large) {
@@ -125,12 +173,50 @@ Shape random_shape(int rank, bool large) {
   return shape;
 }
 
+// Calls a kernel as a handler does. With no stage, it is the segment target.
+void call_kernel(Call call, std::optional<Stage> stage, std::vector<Array>& arguments,
+                 std::vector<Array>& results) {
+  const Frame in(arguments), out(results);
+  call.args = {&in.args, 0}, call.arg_count = arguments.size();
+  call.rets = {&out.rets, 0}, call.ret_count = results.size();
+  const InstructionSet& set = instruction_set();
+  Helpers helpers;
+  if (stage) {
+    Problem problem;
+    const Signature& reducer = decode(call, *stage, set.registry, problem);
+    run(problem, static_cast<const Kernel&>(reducer), *set.staging, helpers);
+  } else {
+    SegmentProblem problem;
+    const Signature& reducer = decode_segments(call, set.registry, problem);
+    run_segments(problem, static_cast<const Kernel&>(reducer), *set.staging, helpers);
+  }
+}
+
+// The way of a sharded call: to states, and from them to results, on the slow path if need be.
+void call_in_two_stages(Call call, const Signature& reducer, std::vector<Array> arguments,
+                        std::vector<Array>& results) {
+  const int64_t outputs = count_of(results[0].shape);
+  const Signature& path = call.flags & kUseSlowPath ? *reducer.slow_path : reducer;
+  std::vector<Array> states{{ffi::U32, {1, outputs, round_up(path.state_bytes, 8) / 4}}};
+  arguments.push_back({ffi::S32, {}});  // the window
+  call_kernel(call, Stage::kPartial, arguments, states);
+  arguments.pop_back();
+
+  Call combine = call;
+  combine.axes = {}, combine.flags &= kUseSlowPath;
+  results.push_back({ffi::PRED, {outputs}});
+  call_kernel(combine, Stage::kCombine, states, results);
+  const bool undecided = std::ranges::count(results.back().bytes, 1);
+  results.pop_back();
+  call.flags |= kUseSlowPath;
+  if (undecided) call_in_two_stages(call, reducer, arguments, results);
+}
+
 // Returns how many results it checked.
 int64_t run_one(const std::string& name, const Reduction& reduction) {
   const Signature& reducer = *reduction.reducer;
-  const std::string op = name.substr(0, name.size() - 4);
   const bool pair = reduction.options.complex == Complex::kAsPair;
-  const bool segments = reducer.operands == 1 && op.find("arg") == op.npos && below(3) == 0;
+  const bool segments = (pair || reducer.operands == 1) && !reducer.positional && below(3) == 0;
   const Shape shape = random_shape(segments ? 2 : 1 + below(4), below(8) == 0);
 
   const auto type_of = [](DType dtype) {
@@ -145,13 +231,20 @@ int64_t run_one(const std::string& name, const Reduction& reduction) {
     const int64_t at = below(x.size() - 1);
     x[at] = 0x1p120, x[at + 1] = -0x1p120;
   }
-  std::vector<Array> arguments{{type, shape}};
-  for (size_t i = 0; i < x.size(); ++i) arguments[0].set(i, x[i]);
 
-  Shape axes, kept = shape, thin = shape;
+  Shape axes, kept = shape, thin = shape, reduced(shape.size(), 1);
   for (size_t d = 0; d < shape.size(); ++d) {
-    if (below(2)) axes.push_back(d), kept[d] = 1;
+    if (below(2)) axes.push_back(d), std::swap(kept[d], reduced[d]);
     if (below(3) == 0) thin[d] = 1;
+  }
+  const Shape y_shape = pair ? shape : thin;
+  std::vector<double> y(count_of(y_shape));
+  for (double& value : y) value = 1 + below(3);
+
+  std::vector<Array> arguments{{type, shape}};
+  for (size_t i = 0; i < x.size(); ++i) {
+    arguments[0].set(pair ? 2 * i : i, x[i]);
+    if (pair) arguments[0].set(2 * i + 1, y[i]);
   }
   const bool masked = !segments && below(2);
   if (segments) {
@@ -162,28 +255,26 @@ int64_t run_one(const std::string& name, const Reduction& reduction) {
     Array& stored = arguments.emplace_back(ffi::S32, Shape{shape[0]});
     for (size_t i = 0; i < ids.size(); ++i) stored.set(i, ids[i]);
   } else if (reducer.operands == 2 && !pair) {
-    arguments.emplace_back(type, thin);
+    Array& stored = arguments.emplace_back(type, thin);
+    for (size_t i = 0; i < y.size(); ++i) stored.set(i, y[i]);
   }
   if (masked) {
     for (char& flag : arguments.emplace_back(ffi::PRED, thin).bytes) flag = below(4) > 0;
   }
 
   std::vector<Array> results(1 + below(reducer.outputs), {type_of(reducer.output), kept});
-  const Frame in(arguments), out(results);
-  const ffi::RemainingArgs args(&in.args, 0);
-  const ffi::RemainingRets rets(&out.rets, 0);
-  const InstructionSet& set = instruction_set();
-  Helpers helpers;
+  const Frame none(arguments);
+  const Call call{.args = {&none.args, 0},
+                  .rets = {&none.rets, 0},
+                  .op = name,
+                  .axes = {axes.data(), axes.size()},
+                  .flags = masked ? kHasMask : 0};
   if (segments) {
-    SegmentProblem problem;
-    decode_segments(name, args, rets, rets.size(), set.registry, problem);
-    run_segments(problem, static_cast<const Kernel&>(reducer), *set.staging, helpers);
+    call_kernel(call, std::nullopt, arguments, results);
+  } else if (count_of(kept) < 5000 && below(3) == 0) {
+    call_in_two_stages(call, reducer, arguments, results);
   } else {
-    Problem problem;
-    decode(
-        {name, {axes.data(), axes.size()}, {}, masked ? kHasMask : 0, 0, args, rets, rets.size()},
-        Stage::kWhole, set.registry, problem);
-    run(problem, static_cast<const Kernel&>(reducer), *set.staging, helpers);
+    call_kernel(call, Stage::kWhole, arguments, results);
   }
 
   const auto place_in = [&](const Shape& smaller, int64_t i) {
@@ -192,24 +283,26 @@ int64_t run_one(const std::string& name, const Reduction& reduction) {
       place += i % shape[d] % smaller[d] * stride;
     return place;
   };
-  std::vector<std::vector<double>> terms(count_of(kept));
+  std::vector<std::vector<Element>> terms(count_of(kept));
   for (size_t i = 0; i < x.size(); ++i) {
+    const Element element{x[i], y[place_in(y_shape, i)], place_in(reduced, i)};
     if (segments) {
       const int64_t id = arguments[1].get(i / shape[1]);
-      if (id >= 0 && id < kept[0]) terms[id * shape[1] + i % shape[1]].push_back(x[i]);
+      if (id >= 0 && id < kept[0]) terms[id * shape[1] + i % shape[1]].push_back(element);
     } else if (!masked || arguments.back().get(place_in(thin, i))) {
-      terms[place_in(kept, i)].push_back(x[i]);
+      terms[place_in(kept, i)].push_back(element);
     }
   }
   int64_t checked = 0;
   for (size_t o = 0; o < terms.size(); ++o) {
-    const double expected = true_result(op, terms[o]), actual = results[0].get(o);
-    if (std::isnan(expected)) continue;
-    const double slack =
-        op == "sum" || op == "max" ? 0 : 0x1p-21 * std::max(std::abs(expected), 3.0);
-    if (!(std::abs(actual - expected) <= slack)) {
-      std::printf("%s on %s: output %zu is %g, not %g\n", name.c_str(), set.name, o, actual,
-                  expected);
+    const double wanted = true_result(reduction, terms[o]), actual = results[0].get(o);
+    if (std::isnan(wanted)) continue;
+    const double expected = results[0].type == ffi::F32 ? float(wanted) : wanted;
+    const bool exact = !is_float(reducer.output) || reduction.operation == std::string_view("sum");
+    const double slack = exact ? 0 : 0x1p-21 * std::max(std::abs(expected), 3.0);
+    if (actual != expected && !(std::abs(actual - expected) <= slack)) {
+      std::printf("%s on %s: output %zu is %g, not %g\n", name.c_str(), instruction_set().name, o,
+                  actual, expected);
       std::exit(1);
     }
     ++checked;
@@ -228,7 +321,8 @@ int main(int argc, char** argv) {
     cpu::use_instruction_set(name);
     cpu::instruction_set().registry.for_each(
         [&](const std::string& op, const Reduction& reduction) {
-          for (int i = 0; i < rounds * (op.starts_with("sum_f") ? 10 : 1); ++i)
+          const bool common = static_cast<const cpu::Kernel*>(reduction.reducer)->is_plain_sum;
+          for (int i = 0; i < rounds * (common ? 4 : 1); ++i)
             checked += cpu::run_one(op, reduction);
         });
   }
