@@ -25,13 +25,14 @@ struct Options {
   bool lowest = false;         // select the least, or test for all
   bool is_unsigned = false;    // the integer terms are unsigned
   bool truth = false;          // read each element as `x != 0`
+  bool for_softmax = false;    // give what a softmax needs, and not the logsumexp itself
   bool rescale = false;        // give a split norm in its unit
 
   // Set for each call.
   FloatFormat format = format_of(DType::kF64);  // of the first result
   double ddof = 0;
   double elements_per_term = 1;  // a half where both parts of a complex element are terms
-  bool wants_parts = false;      // whether any result after the first is stored
+  int results = 1;               // how many of the outputs are stored
 };
 
 struct Operand {

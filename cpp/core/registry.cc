@@ -11,7 +11,8 @@ int Registry::slot_for(std::string_view name) const {
   return slot;
 }
 
-void Registry::add(const char* operation, const Signature* reducer, const Options& options) {
+void Registry::add(const char* operation, const Signature* reducer, const Options& options,
+                   const char* output_names) {
   const std::string prefix = options.is_unsigned                   ? "unsigned_"
                              : options.complex == Complex::kAsPair ? "complex_"
                                                                    : "";
@@ -19,7 +20,7 @@ void Registry::add(const char* operation, const Signature* reducer, const Option
                            std::to_string(8 * size_of(reducer->input));
   Slot& slot = slots_[slot_for(name)];
   name.copy(slot.name, sizeof slot.name - 1);
-  slot.reduction = {operation, reducer, options};
+  slot.reduction = {operation, output_names, reducer, options};
 }
 
 const Reduction* Registry::find(std::string_view name) const {

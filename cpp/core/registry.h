@@ -26,7 +26,6 @@ struct Signature {
   DType output;
   int operands;
   int outputs;
-  const char* output_names;
   bool positional;
   int state_bytes;
   const Signature* slow_path;
@@ -43,7 +42,6 @@ constexpr Signature signature_of() {
           kDTypeOf<typename Reducer::Output>,
           Reducer::kOperands,
           Reducer::kOutputs,
-          Reducer::kOutputNames,
           Reducer::kPositional,
           sizeof(typename Reducer::State) / Reducer::kLanesPerState,
           slow_path};
@@ -51,6 +49,7 @@ constexpr Signature signature_of() {
 
 struct Reduction {
   const char* operation;
+  const char* output_names;
   const Signature* reducer;
   Options options;
 };
@@ -58,7 +57,8 @@ struct Reduction {
 // A kernel's name is "[unsigned_ | complex_]<operation>_<type of the terms>", as in "mean_f32".
 class Registry {
  public:
-  void add(const char* operation, const Signature* reducer, const Options& options);
+  void add(const char* operation, const Signature* reducer, const Options& options,
+           const char* output_names);
   const Reduction* find(std::string_view name) const;
 
   template <class Visit>
@@ -85,9 +85,12 @@ template <template <class> class Compiled>
 struct Registrar {
   Registry& registry;
 
+  // `output_names` is for an option that changes what the outputs are.
   template <class... Reducers>
-  void add(const char* operation, const Options& options = {}) {
-    (registry.add(operation, &Compiled<Reducers>::kValue, options), ...);
+  void add(const char* operation, const Options& options = {}, const char* output_names = nullptr) {
+    (registry.add(operation, &Compiled<Reducers>::kValue, options,
+                  output_names ? output_names : Reducers::kOutputNames),
+     ...);
   }
 };
 

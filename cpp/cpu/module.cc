@@ -51,7 +51,7 @@ nb::dict describe(const char* name, const Reduction& reduction) {
   record["operation"] = reduction.operation;
   record["term_dtype"] = dtype_name(reducer.input);
   record["output_dtype"] = dtype_name(reducer.output);
-  record["outputs"] = reducer.output_names;
+  record["outputs"] = reduction.output_names;
   record["state_bytes"] = reducer.state_bytes;
   record["slow_state_bytes"] = reducer.slow_path ? reducer.slow_path->state_bytes : 0;
   record["positional"] = reducer.positional;

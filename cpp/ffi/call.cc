@@ -89,7 +89,7 @@ void read_results(const Call& call, size_t count, int64_t outputs, const Signatu
   }
   problem.result_count = count;
   problem.options.format = read_rounding(call.rounding, problem.results[0].dtype);
-  problem.options.wants_parts = count > 1;
+  problem.options.results = count;
 }
 
 // Walks an operand's axes from the innermost outwards, in the order of the first operand's.

@@ -102,7 +102,7 @@ struct ExactSum : ExactReducer<Term> {
     const auto [value, certain] = enclosure.round(options.format);
     Finished<Output, ExactSum::kOutputs> result{{value}, certain};
     if constexpr (Term::kHasUnit) {
-      if (!options.wants_parts) return result;
+      if (options.results == 1) return result;
       // Any unit but 1 is rare, and left to the slow path. Zero is the same in all.
       const auto unit = cast<Output>(unit_of_result(cast<double>(value), options.format));
       result = {{value, value, unit}, certain & ((unit == Output(1)) | (value == Output(0)))};

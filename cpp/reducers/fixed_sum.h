@@ -87,7 +87,7 @@ struct FixedSum : ExactReducer<Term> {
     const F64 value = state.rounded(options, live_lanes, F64(1));
     Finished<Output, FixedSum::kOutputs> result{{cast<Output>(value)}};
     if constexpr (Term::kHasUnit) {
-      if (!options.wants_parts) return result;
+      if (options.results == 1) return result;
       const F64 unit = unit_of_result(value, options.format);
       result.values[1] = cast<Output>(state.rounded(options, live_lanes, unit));
       result.values[2] = cast<Output>(unit);

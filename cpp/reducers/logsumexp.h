@@ -108,8 +108,18 @@ struct LogSumExp : Reducer<T> {
 
   JR_INLINE static void merge(State& state, const State& other) { state.merge(other); }
 
-  JR_INLINE static Finished<T, 4> finish(const State& state, const Options&, int) {
-    return state.finish();
+  JR_INLINE static Finished<T, 4> finish(const State& state, const Options& options, int) {
+    Finished<T, 4> plain{};
+    if (!options.for_softmax || options.results == 4) plain = state.finish();
+    if (!options.for_softmax) return plain;
+    // The doubt is 1 less the largest probability. With no terms, the sum is 1 so that it can
+    // divide. Beside +infinity it is NaN, since no probability is defined.
+    const DoubleWord<V> total = two_sum(state.sum.head, state.sum.tail);
+    const auto ordinary = is_finite(state.peak);
+    const V special = select(state.peak < T(0), V(0), V(Float<T>::kNan));
+    const V doubt = ((total.head - T(1)) + total.tail) / total.head;
+    return {{state.peak, select(ordinary, total.head, special + T(1)),
+             select(ordinary, doubt, special), select(ordinary, plain.values[3], special)}};
   }
 };
 
@@ -206,6 +216,8 @@ struct WeightedLogSumExp : Reducer<T> {
 template <class Registrar>
 void register_logsumexp(Registrar r) {
   r.template add<LogSumExp<float>, LogSumExp<double>>("logsumexp");
+  r.template add<LogSumExp<float>, LogSumExp<double>>("softmax_sum", {.for_softmax = true},
+                                                      "peak scaled_sum doubt log_sum");
   r.template add<WeightedLogSumExp<float>, WeightedLogSumExp<double>>("weighted_logsumexp");
 }
 

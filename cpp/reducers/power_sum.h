@@ -74,7 +74,7 @@ JR_INLINE F64 times_power(F64 x, F64 unit) {
 // A result, and the same in its unit. See unit_of_result.
 template <class T>
 JR_INLINE Finished<T, 3> with_unit(F64 value, const Options& options) {
-  if (!options.wants_parts) return {{cast<T>(value)}};
+  if (options.results == 1) return {{cast<T>(value)}};
   const F64 unit = unit_of_result(value, options.format);
   return {{cast<T>(value), cast<T>(value * reciprocal_bound(unit)), cast<T>(unit)}};
 }
@@ -89,7 +89,7 @@ JR_INLINE Finished<double, 3> finish_power(Wide total, F64 unit, F64 count,
     return options.root ? x * unit : times_power<kDegree>(x, unit);
   };
   Finished<double, 3> result = with_unit<double>(restored(size), options);
-  if (options.wants_parts) result.values[1] = restored(size * reciprocal_bound(result.values[2]));
+  if (options.results > 1) result.values[1] = restored(size * reciprocal_bound(result.values[2]));
   return result;
 }
 

@@ -58,7 +58,7 @@ struct NarrowVariance : Reducer<float, double> {
     const F64 variance = options.ddof == 0 ? spread * inverse : spread / degrees;
     const auto sized = with_unit<float>(options.root ? square_root(variance) : variance, options);
     Finished<float, 6> result{{sized.values[0]}};
-    if (options.wants_parts) {
+    if (options.results > 1) {
       const F32 mean = cast<float>(state.center + offset);
       result.values[1] = cast<float>(degrees);
       result.values[2] = mean;

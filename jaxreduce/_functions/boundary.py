@@ -143,6 +143,10 @@ def _on_arrays(function: Callable[[Array], Array], tree: Any) -> Any:
     return jax.tree.map(visit, tree)
 
 
+def _shapes_in(tree: Any) -> list[tuple[Any, ...]]:
+    return [leaf.shape for leaf in jax.tree.leaves(tree) if isinstance(leaf, Array) and leaf.ndim]
+
+
 def _opened(value: Any) -> Any:
     if isinstance(value, list):
         return [_opened(leaf) for leaf in value]
@@ -169,7 +173,9 @@ def public(*, stores: bool = True, additive: bool = False) -> Callable[[F], F]:
                 bound.arguments[name] = _opened(value)
 
             results = function(*bound.args, **bound.kwargs)
-            results = _on_arrays(with_stored_cotangent, results) if stores else results
+            # The derivative of a result with a value for each element reads its cotangent both ways.
+            if stores and isinstance(results, Array) and results.shape in _shapes_in(given):
+                results = with_stored_cotangent(results)
             if (sharding := bound.arguments.get("out_sharding")) is not None:
                 return jax.sharding.reshard(results, sharding)
             return _on_arrays(restore, results)

@@ -93,7 +93,7 @@ def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -
     if dtypes.is_complex(a.dtype):
         drops = complex_drops(groups, a)
         return keep(groups.mask, drops - complex_sum(groups, jnp.exp(drops))[1], -jnp.inf)
-    return rules.log_softmax(groups, a, rules.parts_of(groups, a)).astype(
+    return rules.log_softmax(groups, a, rules.parts_of(groups, a, with_log=True)).astype(
         dtypes.inexact_of(a.dtype)
     )
 
@@ -152,7 +152,7 @@ def cross_entropy(
     groups, (x, ids) = arguments.operands(
         name, at, mask, logits=x, labels=lax.expand_dims(ids, [at])
     )
-    loss = rules.cross_entropy(groups, x, ids, rules.parts_of(groups, x))
+    loss = rules.cross_entropy(groups, x, ids, rules.parts_of(groups, x, with_log=True))
     if groups.mask is not None:
         loss = keep(logical.any_of(groups.whole(), groups.mask), loss)
     return squeeze(loss.astype(dtypes.inexact_of(x.dtype)), groups, False)

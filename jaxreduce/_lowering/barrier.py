@@ -3,8 +3,8 @@
 from typing import Any
 
 import jax
-from jax import Array, lax
-from jax.interpreters import mlir
+from jax import Array
+from jax.extend.mlir.dialects import stablehlo
 
 from jaxreduce import _compat
 from jaxreduce._kernels import dtypes
@@ -15,7 +15,7 @@ from jaxreduce._lowering.pin import pin_p
 
 
 def lower(ctx: Any, x: Any) -> Any:
-    return mlir.lower_fun(lax.optimization_barrier, multiple_results=False)(ctx, x)
+    return stablehlo.OptimizationBarrierOp([x]).results
 
 
 def lower_on_cpu(ctx: Any, x: Any) -> Any:

@@ -1,7 +1,7 @@
 """logsumexp, the softmaxes and the cross-entropy, from the peak and the scaled sum of one read.
 
 A class is sure if its probability is near 1. Then 1 - p is lost to rounding, and derivatives use
-the *doubt* instead: the sum of all the other probabilities, which the kernel keeps in `log_sum`.
+the *doubt* instead: the sum of all the other probabilities.
 """
 
 from collections.abc import Callable
@@ -23,8 +23,16 @@ from jaxreduce._primitives.stand_ins import Pool
 from jaxreduce._primitives.symmetric import Symmetric
 
 SURE = 0.75  # kSure in reducers/softmax.h
-# The value is peak + log_sum, and log_sum is the logarithm of the scaled sum of exp(x - peak).
-PARTS = ("peak", "scaled_sum", "log_sum")
+
+
+def _for_softmax(found: Outputs) -> Outputs:
+    """The outputs of the kernel `softmax_sum`, from those of `logsumexp`."""
+    peak = found["peak"]
+    size, log_sum = (
+        nan_where(peak == jnp.inf, keep(peak != -jnp.inf, found[name], empty))
+        for name, empty in (("scaled_sum", 1), ("log_sum", 0))
+    )
+    return {"peak": peak, "scaled_sum": size, "doubt": -jnp.expm1(-log_sum), "log_sum": log_sum}
 
 
 def _stand_in(pool: Pool, call: Call, operands: Operands[Array]) -> Outputs:
@@ -35,6 +43,8 @@ def _stand_in(pool: Pool, call: Call, operands: Operands[Array]) -> Outputs:
     scaled_sum = pool.sum(b * jnp.exp(x - pool.spread(shift)))
     log_sum = jnp.log(abs(scaled_sum))
     parts = {"peak": peak, "scaled_sum": scaled_sum, "log_sum": log_sum}
+    if "doubt" in call.kernel.outputs:
+        return _for_softmax(parts)
     return parts | {"value": shift + log_sum, "exponent": jnp.zeros_like(peak)}
 
 
@@ -53,15 +63,17 @@ def _(
     groups: Groups, x: Array, dx: Array, *, dtype: DType, parts: tuple[str, ...] = ()
 ) -> tuple[Outputs, Outputs]:
     """d logsumexp = sum(softmax dx). It is 0 where all the elements are -inf."""
-    found = logsumexp(groups, x, dtype=dtype, parts=PARTS)
-    y = softmax(groups, x, {name: found[name] for name in PARTS}, empty_is_zero=True)
+    found = logsumexp(groups, x, dtype=dtype, parts=("peak", "scaled_sum", "log_sum"))
+    y = softmax(groups, x, _for_softmax(found), empty_is_zero=True, quickly=True)
     tangent = groups.total(y * widen(dx, dtype), groups.live(x))
     return {name: found[name] for name in ("value", *parts)}, {"value": tangent}
 
 
-def parts_of(groups: Groups, x: Array) -> Outputs:
-    found = logsumexp(groups, lax.stop_gradient(x), dtype=dtypes.working(x.dtype), parts=PARTS)
-    return {name: found[name] for name in PARTS}
+def parts_of(groups: Groups, x: Array, with_log: bool = False) -> Outputs:
+    """The peak, the sum of exp(x - peak), the doubt, and perhaps the logarithm of that sum."""
+    dtype, names = dtypes.working(x.dtype), ["peak", "scaled_sum", "doubt", *["log_sum"] * with_log]
+    kernel = find("softmax_sum", dtype)
+    return groups.reduce(logsumexp_p, kernel, dict.fromkeys(names, dtype), lax.stop_gradient(x))
 
 
 def shifted(x: Array, peak: Array, mask: Array | None) -> Array:
@@ -69,24 +81,20 @@ def shifted(x: Array, peak: Array, mask: Array | None) -> Array:
     return keep(mask, keep(mask, x) - keep(mask, peak), -jnp.inf)
 
 
-def _drops(groups: Groups, x: Array, parts: Outputs, live: Array | None) -> Array:
-    """x - peak. Beside an element of +inf no probability is defined."""
-    peak = nan_where(parts["peak"] == jnp.inf, parts["peak"])
-    return shifted(widen(x, peak.dtype), groups.spread(peak), live)
-
-
-def _doubt(parts: Outputs) -> Array:
-    return -jnp.expm1(-keep(parts["scaled_sum"] != 0, parts["log_sum"]))
-
-
 @differentiable
-def softmax(groups: Groups, x: Array, parts: Outputs, *, empty_is_zero: bool = False) -> Array:
-    """In working precision. A group that is all -inf gives NaN, or 0 with `empty_is_zero`."""
-    live = groups.live(x)
-    if empty_is_zero:
-        live = both(live, groups.spread(parts["peak"]) != -jnp.inf)
-    size = groups.spread(parts["scaled_sum"])
-    return keep(live, jnp.exp(_drops(groups, x, parts, live)) / keep(size != 0, size, 1))
+def softmax(
+    groups: Groups, x: Array, parts: Outputs, *, empty_is_zero: bool = False, quickly: bool = False
+) -> Array:
+    """In working precision. A group that is all -inf gives NaN, or 0 with `empty_is_zero`.
+
+    Derivatives take it `quickly`: by a reciprocal, which rounds once more.
+    """
+    live, peak, size = groups.live(x), parts["peak"], parts["scaled_sum"]
+    peak = keep(peak != -jnp.inf, peak) if empty_is_zero else peak
+    terms = jnp.exp(shifted(widen(x, peak.dtype), groups.spread(peak), live))
+    if quickly:
+        return keep(live, terms * groups.spread(1 / size))
+    return keep(live, terms / keep(live, groups.spread(size), 1))
 
 
 @softmax.derivative
@@ -95,7 +103,7 @@ def _(
 ) -> tuple[Array, Array]:
     """dy = y (dx - sum(y dx))."""
     y = softmax(groups, x, parts, **options)
-    return y, _jacobian((groups, _doubt(parts)), y, [widen(dx, y.dtype)])
+    return y, _jacobian((groups, parts["doubt"]), y, [widen(dx, y.dtype)])
 
 
 def _sure_apart(total: Callable[[Array], Array], y: Array, v: Array) -> Outputs:
@@ -135,27 +143,35 @@ def _jacobian_tangent(
 _jacobian = Symmetric(_apply_jacobian, _jacobian_tangent)
 
 
-def _less_sure(y: Array, parts: Outputs) -> tuple[Array, Array]:
-    """1 for the sure class and 0 for the others, and y less that, without cancellation."""
-    exact = (y - lax.stop_gradient(y)) - _doubt(parts)
-    return (y > SURE).astype(y.dtype), jnp.where(y > SURE, exact, y)
+@differentiable
+def _less_sure(groups: None, y: Array, doubt: Array) -> Array:
+    """The probabilities, less 1 for the sure class."""
+    return keep(y > SURE, -doubt, y)
+
+
+@_less_sure.derivative
+def _(groups: None, y: Array, doubt: Array, dy: Array, _: object) -> tuple[Array, Array]:
+    """It is y less a constant."""
+    return _less_sure(None, y, doubt), dy
 
 
 @differentiable
 def log_softmax(groups: Along, x: Array, parts: Outputs) -> Array:
     """In working precision."""
-    log_sum = keep(parts["scaled_sum"] != 0, parts["log_sum"])
-    return keep(groups.mask, _drops(groups, x, parts, groups.mask) - log_sum, -jnp.inf)
+    drops = shifted(widen(x), parts["peak"], groups.mask)
+    return keep(groups.mask, drops - parts["log_sum"], -jnp.inf)
 
 
 @log_softmax.derivative
 def _(groups: Along, x: Array, parts: Outputs, dx: Array, _: object) -> tuple[Array, Array]:
     """d log y = (dx - dx at the sure class) - sum((y - sure) dx)."""
-    sure, rest = _less_sure(softmax(groups, x, parts), parts)
+    y = softmax(groups, x, parts)
+    rest = _less_sure(None, y, parts["doubt"])
     dx = keep(groups.mask, widen(dx, rest.dtype))
     # In this order the large terms meet first, in the transpose too. The sums are negated, since a
     # subtraction would transpose to a negated copy of the whole cotangent.
-    small, large = (groups.spread(-groups.dot(weights, dx), rest) for weights in (rest, sure))
+    small = groups.spread(-groups.dot(rest, dx), y)
+    large = groups.spread(-groups.total(dx, y > SURE), y)
     return log_softmax(groups, x, parts), keep(groups.mask, (dx + large) + small)
 
 
@@ -181,8 +197,7 @@ def _(
     groups: Along, x: Array, labels: Array, parts: Outputs, dx: Array, *_: object
 ) -> tuple[Array, Array]:
     """d loss = sum((softmax - one-hot label) dx)."""
-    sure, rest = _less_sure(softmax(groups, x, parts), parts)
-    is_label = _is_label(x, labels, *groups.axes)
-    slope = rest + (sure - is_label.astype(sure.dtype))
+    y, is_label = softmax(groups, x, parts, quickly=True), _is_label(x, labels, *groups.axes)
+    slope = keep(is_label, keep(y > SURE, _less_sure(None, y, parts["doubt"]), y - 1), y)
     counts = None if groups.mask is None else groups.mask | is_label
     return cross_entropy(groups, x, labels, parts), groups.total(slope * widen(dx), counts)

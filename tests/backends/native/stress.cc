@@ -133,7 +133,7 @@ double true_result(const Reduction& reduction, const std::vector<Element>& terms
     return op == "any" ? nonzero > 0 : op == "all" ? nonzero == n : nonzero;
   }
   if (terms.empty()) return NAN;
-  if (is_any_of("max", "min", "argmax", "argmin")) {
+  if (is_any_of("max", "softmax_sum", "min", "argmax", "argmin")) {
     const Element best = *std::ranges::max_element(terms, {}, [&](const Element& e) {
       const std::pair key{options.is_unsigned && e.x < 0, e.x};
       return options.lowest ? std::pair{!key.first, -key.second} : key;
