@@ -59,7 +59,8 @@ def with_spec(avals: Sequence[Any], entries: Any) -> Any:
 def shard_alike(arrays: Sequence[Array]) -> list[Array]:
     """On an explicit mesh, the arrays resharded to one spec."""
     avals = [jax.typeof(x) for x in arrays]
-    spec = common_spec(avals)
+    if not any(spec := common_spec(avals)):
+        return list(arrays)
     wanted = [own_spec(spec, x.shape) for x in arrays]
     return [
         x if spec_of(x) == tuple(own) else jax.sharding.reshard(x, with_spec(avals, own))

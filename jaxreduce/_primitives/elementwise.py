@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.dtypes import DType
+from jaxreduce._lowering.specs import shard_alike
 from jaxreduce._primitives.stored import stored
 
 
@@ -24,7 +25,8 @@ def keep(mask: Array | None, x: Array, fill: Any = 0) -> Array:
     """`jnp.where`, without the nested jit that every transformation would have to work through."""
     if mask is None:
         return x
-    return lax.select(*jnp.broadcast_arrays(mask, x, lax.convert_element_type(fill, x.dtype)))
+    fill = lax.convert_element_type(fill, x.dtype)
+    return lax.select(*shard_alike(jnp.broadcast_arrays(mask, x, fill)))
 
 
 def nan_where(mask: Array, x: Array) -> Array:

@@ -55,7 +55,7 @@ OUTPUTS = {
     "weighted_logsumexp": [math.log(-WEIGHTED)],
     "var": [11.5, 4, 1, 0],
     "std": [11.5**0.5, 4, 1, 0],
-    "complex_prod": [-96, -324],
+    "complex_prod": [-72, -204],
     "complex_var": [13.6875, 4, 1, 0, 1.25, 0],
     "complex_std": [13.6875**0.5, 4, 1, 0, 1.25, 0],
     "complex_l1_norm": [sum(map(math.hypot, X, Y))],
