@@ -91,9 +91,9 @@ def x64():
 def pytest_generate_tests(metafunc):
     if "kernels" in metafunc.fixturenames:
         on_cpu = jax.default_backend() == "cpu" and not metafunc.config.getoption("--emulate-cuda")
-        names = _cpu.available_instruction_sets() if on_cpu else ["cuda"]
         best = metafunc.config.getoption("--best-instruction-set")
-        metafunc.parametrize("kernels", names[-1:] if best else names, indirect=True)
+        names = [_cpu.instruction_set()] if best else _cpu.available_instruction_sets()
+        metafunc.parametrize("kernels", names if on_cpu else ["cuda"], indirect=True)
 
 
 @pytest.fixture
