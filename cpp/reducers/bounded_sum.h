@@ -105,7 +105,8 @@ struct ExactSum : ExactReducer<Term> {
       if (options.results == 1) return result;
       // Any unit but 1 is rare, and left to the slow path. Zero is the same in all.
       const auto unit = cast<Output>(unit_of_result(cast<double>(value), options.format));
-      result = {{value, value, unit}, certain & ((unit == Output(1)) | (value == Output(0)))};
+      result = {{value, value, unit}};
+      result.decided = certain & ((unit == Output(1)) | (value == Output(0)));
     }
     return result;
   }
