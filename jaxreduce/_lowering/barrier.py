@@ -7,7 +7,7 @@ from jax import Array
 from jax.extend.mlir.dialects import stablehlo
 
 from jaxreduce import _compat
-from jaxreduce._kernels import dtypes
+from jaxreduce._kernels import dtypes, ffi
 from jaxreduce._kernels.call import Call
 from jaxreduce._kernels.catalogue import find
 from jaxreduce._lowering import automatic, platforms, specs
@@ -27,6 +27,8 @@ def lower_on_cpu(ctx: Any, x: Any) -> Any:
     if not (_compat.CPU_DROPS_BARRIERS and wide):
         return lower(ctx, x)
     if _compat.is_exporting(ctx):  # which only takes StableHLO, so a kernel makes a copy
+        if aval.sharding.mesh.manual_axes and not ffi.is_static(aval.shape):
+            return lower(ctx, x)  # there, JAX cannot give a kernel's result a symbolic size
         kernel = find("sum" if dtypes.is_complex(aval.dtype) else "max", aval.dtype)
         return platforms.lower_reduction(
             "cpu", ctx, [x], Call(kernel, (), (("value", aval.dtype),))

@@ -143,13 +143,14 @@ def plain(x):
     ("name", "spec"), [("sum", REDUCED), ("max", REDUCED), ("sum", UNREDUCED)], ids=str
 )
 def test_deferred_sums_keep_their_types(name, spec, manual):
-    def run(module, x):
-        function = lambda v: getattr(module, name)(v, 1, keepdims=True)  # noqa: E731
+    def run(reduction, x):
+        function = lambda v: reduction(v, 1, keepdims=True)  # noqa: E731
         function = jax.shard_map(function, in_specs=spec, out_specs=spec) if manual else function
         return function(x)
 
     with jax.set_mesh(make_mesh((2, 2), AxisType.Explicit)):
-        ours, theirs = jax.jit(lambda: [run(module, deferred(spec)) for module in (jr, jnp)])()
+        both = (getattr(jr, name), jnp.sum)  # the oldest JAX's own max takes no reduced operand
+        ours, theirs = jax.jit(lambda: [run(reduction, deferred(spec)) for reduction in both])()
         assert ours.sharding.spec == theirs.sharding.spec
         assert_array_equal(plain(ours), getattr(SMALL, name)(1, keepdims=True))
 
