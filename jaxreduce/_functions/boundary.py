@@ -173,7 +173,7 @@ def public(*, stores: bool = True, additive: bool = False) -> Callable[[F], F]:
                 bound.arguments[name] = _opened(value)
 
             results = function(*bound.args, **bound.kwargs)
-            # The derivative of a result with a value for each element reads its cotangent both ways.
+            # The derivative of a result for each element reads its cotangent both ways.
             if stores and isinstance(results, Array) and results.shape in _shapes_in(given):
                 results = with_stored_cotangent(results)
             if (sharding := bound.arguments.get("out_sharding")) is not None:

@@ -16,7 +16,7 @@ from jaxreduce._kernels.catalogue import find
 from jaxreduce._kernels.dtypes import DType
 from jaxreduce._lowering import specs
 from jaxreduce._primitives.derivative import differentiable
-from jaxreduce._primitives.elementwise import both, keep, nan_where, widen
+from jaxreduce._primitives.elementwise import keep, nan_where, widen
 from jaxreduce._primitives.groups import Along, Groups
 from jaxreduce._primitives.reduction import Reduction
 from jaxreduce._primitives.stand_ins import Pool
