@@ -324,6 +324,9 @@ int main(int argc, char** argv) {
           const bool common = static_cast<const cpu::Kernel*>(reduction.reducer)->is_plain_sum;
           for (int i = 0; i < rounds * (common ? 4 : 1); ++i)
             checked += cpu::run_one(op, reduction);
+          // A few rounds may bring no sum that cancels.
+          for (int i = 0; common && cpu::counters.redone == 0 && i < 1000; ++i)
+            checked += cpu::run_one(op, reduction);
         });
   }
   const long long redone = cpu::counters.redone, tasks = cpu::counters.tasks;
