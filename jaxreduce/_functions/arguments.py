@@ -71,6 +71,12 @@ def dtype(name: str, value: DTypeLike | None, default: DType) -> DType:
     )
 
 
+def accumulator(name: str, value: DTypeLike | None, source: DType, promote: bool = True) -> DType:
+    """The dtype of a sum or a product of `source`. Booleans are always promoted."""
+    promotes = promote or source.kind == "b"
+    return dtype(name, value, dtypes.promote_integers(source) if promotes else source)
+
+
 def no_out(name: str, out: object) -> None:
     if out is not None:
         raise NotImplementedError(

@@ -43,10 +43,8 @@ def prod(
     1.0
     """
     groups, x = arguments.terms("prod", a, axis, where, out)
-    source = x.dtype
-    default = dtypes.promote_integers(source) if promote_integers or source.kind == "b" else source
-    result = _multiply("prod", groups, x, arguments.dtype("prod", dtype, default), initial)
-    return squeeze(result, groups, keepdims)
+    result_dtype = arguments.accumulator("prod", dtype, x.dtype, promote_integers)
+    return squeeze(_multiply("prod", groups, x, result_dtype, initial), groups, keepdims)
 
 
 @public()
@@ -65,6 +63,6 @@ def nanprod(
     6.0
     """
     groups, x = arguments.terms("nanprod", a, axis, where, out)
-    result_dtype = arguments.dtype("nanprod", dtype, dtypes.promote_integers(x.dtype))
+    result_dtype = arguments.accumulator("nanprod", dtype, x.dtype)
     groups = arguments.without_nan(groups, x, result_dtype)
     return squeeze(_multiply("nanprod", groups, x, result_dtype, initial), groups, keepdims)

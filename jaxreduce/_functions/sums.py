@@ -107,10 +107,7 @@ def sum(
     1.0
     """
     groups, x = arguments.terms("sum", a, axis, where, out)
-    default = (
-        dtypes.promote_integers(x.dtype) if promote_integers or x.dtype.kind == "b" else x.dtype
-    )
-    result_dtype = arguments.dtype("sum", dtype, default)
+    result_dtype = arguments.accumulator("sum", dtype, x.dtype, promote_integers)
     groups = _over_devices("sum", groups, axis_name)
     result = _add_up("sum", "sum", groups, x, result_dtype, exact=exact, initial=initial)
     return squeeze(result, groups, keepdims)
@@ -134,7 +131,7 @@ def nansum(
     1.0
     """
     groups, x = arguments.terms("nansum", a, axis, where, out)
-    result_dtype = arguments.dtype("nansum", dtype, dtypes.promote_integers(x.dtype))
+    result_dtype = arguments.accumulator("nansum", dtype, x.dtype)
     groups = arguments.without_nan(groups, x, result_dtype)
     result = _add_up("nansum", "sum", groups, x, result_dtype, exact=exact, initial=initial)
     return squeeze(result, groups, keepdims)
