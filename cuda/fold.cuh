@@ -1,61 +1,94 @@
-// Walks a thread's share of one output's terms.
+// Walks a thread's share of a bundle's terms.
 #pragma once
 
-#include "cuda/load.cuh"
+#include "cuda/batch.cuh"
+#include "cuda/share.cuh"
 
 namespace jaxreduce::cuda {
 
-// Which of a thread's slots hold a term, if slot 0 is at `first` in a run of `length`.
-template <int kCount>
-__device__ __forceinline__ uint32_t present_slots(const Geometry& geometry, int64_t first,
-                                                  int64_t length) {
-  if (first >= 0 && first + geometry.slot_distance(kCount - 1) < length) return (1u << kCount) - 1;
-  const int start = int(lesser_of(first, int64_t{0}));
-  const int left = int(lesser_of(length - first, int64_t{1} << 20));
-  uint32_t present = 0;
-  JR_UNROLL
-  for (int slot = 0; slot < kCount; ++slot) {
-    const int distance = geometry.slot_distance(slot);
-    present |= uint32_t{start + distance >= 0 && distance < left} << slot;
-  }
-  return present;
+__device__ __forceinline__ uint32_t low_bits(int count) {
+  return uint32_t((uint64_t{1} << count) - 1);
 }
 
-// The terms of one output.
+// The slots that hold a term, if slot 0 is at `first` in a run of `length`.
+template <class Shape>
+__device__ __forceinline__ uint32_t present_slots(const Walk& walk, int64_t first, int64_t length) {
+  if (first >= 0 && first + walk.reach < length) return low_bits(Shape::kSlots);
+  constexpr int kPacketBits = Shape::kPacket / 2;
+  const int left = int(lesser_of(greater_of(length - first, int64_t{0}), int64_t{1} << 20));
+  const int group_bits = kPacketBits + walk.lane_bits;
+  const int in_last =
+      ((left & ((1 << group_bits) - 1)) + (1 << walk.step_bits) - 1) >> walk.step_bits;
+  const int terms = (left >> group_bits << kPacketBits) + lesser_of(in_last, Shape::kPacket);
+  const uint32_t present = low_bits(lesser_of(terms, Shape::kDepth) * Shape::kWidth);
+  return Shape::kWidth == 1 && first < 0 ? present & ~low_bits(int(-first)) : present;
+}
+
+// The terms of a bundle's first output.
 struct OutputTerms {
   Offsets origin = {};
   int64_t run_length = 0;
   int64_t chunks = 0;
-  const uint32_t* row_order = nullptr;  // if given, the rows that the one run goes over
+  const uint32_t* rows = nullptr;  // if given, the rows that the one run goes over
 };
 
-template <class R>
-__device__ __forceinline__ void fold_terms(typename R::State& state, const Problem& problem,
-                                           const Geometry& geometry, const OutputTerms& all,
-                                           int64_t split) {
+template <class Shape>
+__device__ __forceinline__ OutputTerms terms_of(const Problem& problem, const Pass& pass,
+                                                const Walk& walk, const Share& share) {
+  const Plan& plan = problem.plan;
+  if (share.outputs == 0) return {};
+  if (problem.by_segment) {
+    const uint32_t* const order = pass.grouping.order_unless_sorted();
+    const uint32_t length = share.end - share.begin;
+    const int64_t offset = plan.kept.axis[0].stride[kFirst] * share.column +
+                           (order ? 0 : walk.stride[kFirst] * share.begin);
+    const uint32_t batches = (length + walk.misalignment + Shape::kDepth - 1) / Shape::kDepth;
+    return {{{offset, offset, 0}},
+            length,
+            (batches + (1 << walk.lane_bits) - 1) >> walk.lane_bits,
+            order ? order + share.begin : nullptr};
+  }
+  // An output past the end of a window has no terms.
+  const int64_t output =
+      share.result + (problem.exchange.window ? problem.exchange.window_start(plan.kept.count) : 0);
+  if (output >= plan.kept.count) return {};
+  return {pass.kept.locate(plan.kept, output, plan.kept.rank), walk.run_length, walk.chunks};
+}
+
+template <class R, class Shape>
+__device__ __forceinline__ void fold_terms(typename R::State (&states)[Shape::kWidth],
+                                           const Problem& problem, const Pass& pass,
+                                           const Walk& walk, const Share& share) {
+  const Geometry& geometry = pass.geometry;
   const Axes& reduced = problem.plan.reduced;
-  const Offsets& stride = reduced.last().stride;
-  const Operand& operand = problem.operands[kFirst];
-  const uint64_t base = reinterpret_cast<uintptr_t>(operand.data) / size_of(operand.dtype);
+  const OutputTerms all = terms_of<Shape>(problem, pass, walk, share);
   const int member = geometry.member(threadIdx.x);
-  const int lane = member & ((1 << geometry.lane_bits) - 1);
+  const int lane = member & ((1 << walk.lane_bits) - 1);
+  const int lane_start = walk.packets == Packets::kAlong ? lane * Shape::kPacket : lane;
+  const uint32_t existing = low_bits(share.outputs) * (~0u / low_bits(Shape::kWidth));
 
   // Splits take the chunks in turn, so that the blocks at work read neighbouring memory.
-  const int64_t first_chunk = (split << geometry.crew_bits) + (member >> geometry.lane_bits);
-  for (int64_t chunk = first_chunk; chunk < all.chunks;
-       chunk += geometry.splits << geometry.crew_bits) {
-    const int64_t run = reduced.rank == 1 ? 0 : divide(chunk, geometry.chunks_per_run);
-    const Offsets start = all.origin + reduced.locate(run, reduced.rank - 1);
-    // Packets are aligned in memory, so the first of a misaligned run starts before the run does.
-    const int64_t misalignment = (base + start[kFirst]) & ((1 << geometry.packet_bits) - 1);
-    const int64_t first = (chunk - run * geometry.chunks_per_run) * geometry.chunk_terms() +
-                          (lane << geometry.packet_bits) - misalignment;
-    const uint32_t present = present_slots<Terms<R>::kCount>(geometry, first, all.run_length);
+  const int first_chunk = (blockIdx.y << geometry.crew_bits) + (member >> walk.lane_bits);
+  for (int64_t chunk = first_chunk; chunk < all.chunks; chunk += gridDim.y << geometry.crew_bits) {
+    Offsets start = all.origin;
+    int64_t in_run = chunk, position = 0;
+    if (reduced.rank > 1) {
+      const int64_t run = walk.to_run.divide(chunk);
+      start = start + pass.reduced.locate(reduced, run, reduced.rank - 1);
+      in_run -= run * walk.chunks_per_run;
+      position = run * all.run_length;
+    }
+    const int misalignment = Shape::kWidth == 1 ? start[kFirst] & walk.misalignment : 0;
+    const int64_t first = (in_run * Shape::kDepth << walk.lane_bits) + (lane_start - misalignment);
+    const uint32_t present = present_slots<Shape>(walk, first, all.run_length) & existing;
     if (present == 0) continue;
-    Terms<R> terms{geometry, run * all.run_length + first};
-    const uint32_t* const rows = all.row_order ? all.row_order + first : nullptr;
-    terms.load(problem, rows ? start : start + stride * first, stride, rows, present);
-    R::fold(state, Block(terms), problem.options);
+
+    Batch<R, Shape> batch{walk, position + first};
+    batch.load(problem, all.rows ? start : start + walk.stride * first,
+               all.rows ? all.rows + first : nullptr, present);
+    JR_UNROLL
+    for (int output = 0; output < Shape::kWidth; ++output)
+      R::fold(states[output], Block(batch, output), problem.options);
   }
 }
 

@@ -3,7 +3,7 @@
 
 #include <cuda_runtime.h>
 
-#include "cuda/reduce.cuh"
+#include "cuda/sparse.cuh"
 
 namespace jaxreduce::cuda {
 namespace {
@@ -11,16 +11,27 @@ namespace {
 template <class R>
 cudaError_t launch(const Problem& problem, const Pass& pass, int blocks, cudaStream_t stream) {
   cudaLaunchConfig_t config = {};
-  config.gridDim = blocks;
+  config.gridDim = dim3(blocks, pass.geometry.splits);
   config.blockDim = 1 << pass.geometry.thread_bits;
   config.stream = stream;
-  return cudaLaunchKernelEx(&config, reduce_kernel<R>, problem, pass);
+  if constexpr (kHasSparseKernel<R>) {
+    if (pass.group > 1) return cudaLaunchKernelEx(&config, sparse_kernel<R>, problem, pass);
+  }
+  if constexpr (ShapesOf<R>::kHasWide) {
+    if (pass.geometry.batch.width > 1)
+      return cudaLaunchKernelEx(&config, reduce_kernel<R, true>, problem, pass);
+  }
+  return cudaLaunchKernelEx(&config, reduce_kernel<R, false>, problem, pass);
 }
 
 template <class R>
 struct Compiled {
-  static_assert(IsReducer<R, Block<Terms<R>>>);
-  static constexpr Kernel kValue = {signature_of<R, Compiled>(), Terms<R>::kCount, launch<R>};
+  using Narrow = typename ShapesOf<R>::Narrow;
+  static_assert(IsReducer<R, Block<Batch<R, Narrow>>>);
+  static constexpr Kernel kValue = {signature_of<R, Compiled>(),
+                                    {Narrow::kValue, ShapesOf<R>::Wide::kValue},
+                                    kHasSparseKernel<R>,
+                                    launch<R>};
 };
 
 }  // namespace

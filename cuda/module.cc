@@ -4,6 +4,7 @@
 
 #include <mutex>
 
+#include "cuda/checks.h"
 #include "cuda/driver.h"
 #include "ffi/handlers.h"
 
@@ -66,6 +67,12 @@ class Backend {
 NB_MODULE(_cuda, module) {
   using namespace nb::literals;
   define_handlers(module, common_handlers<Backend>());
+  module.attr("RUNTIME_VERSION") = CUDART_VERSION;
+  module.def("driver_version", [] {
+    int version = 0;  // it stays so without a driver
+    check(cudaDriverGetVersion(&version));
+    return version;
+  });
   const Tuning defaults;
   module.def("set_tuning", set_tuning, "thread_bits"_a = defaults.thread_bits,
              "column_bits"_a = defaults.column_bits, "enough_blocks"_a = defaults.enough_blocks,

@@ -16,36 +16,43 @@ struct StateBuffer {
   int64_t pitch = 0;
 };
 
-// What the outputs of a pass belong to. See segments.cuh.
-enum class SegmentStep : uint8_t {
-  kNone,
-  kShort,   // segments, of which the long ones are left out
-  kPieces,  // the two pieces of each stretch
-  kLong,    // the long segment that starts in each stretch
-};
-
-struct SegmentPass {
-  SegmentStep step = SegmentStep::kNone;
-  Grouping grouping = {};
-  int64_t piece_rows = 0;
-  StateBuffer pieces = {};
+// A fast pass marks each output that it leaves undecided, in the result itself. See store.cuh.
+enum class Marks : uint8_t {
+  kRedo,   // the block that made a mark runs the slow path for it at once
+  kLeave,  // a later pass does
+  kOnly,   // this is that pass, and it works on marked outputs alone
 };
 
 struct Pass {
-  Geometry geometry = {};
-  int64_t outputs;
-  StateBuffer from = {};          // if absent, the pass folds terms
-  StateBuffer to = {};            // if absent, it writes results
-  const uint8_t* only = nullptr;  // if present, the outputs to work on
-  // Where undecided outputs are flagged. If absent, the block that owns one redoes it in place.
-  uint8_t* undecided = nullptr;
-  SegmentPass segments = {};
+  Geometry geometry;
+  int64_t rows;           // of outputs; for a list of jobs, the most that it can hold
+  StateBuffer from = {};  // if absent, the pass folds terms
+  StateBuffer to = {};    // if absent, it writes results
+  Marks marks = Marks::kRedo;
+  uint8_t* undecided = nullptr;  // if present, it gets a flag for each output
+
+  // For segments, a row of outputs is one of `jobs`. Without a list it is a segment, and those of
+  // more than `longest` rows are left out.
+  Grouping grouping = {};
+  JobList jobs = {};
+  uint32_t longest = 0;
+  int group = 1;  // more than one segment to a thread selects the kernel in sparse.cuh
+
+  // The driver derives these from the above.
+  int64_t bundles = 0;
+  Walk walk = {};
+  Walk slow_walk = {};
+  Locator kept = {};
+  Locator reduced = {};
 };
 
 struct Kernel : Signature {
-  int terms_per_load;
+  BatchShapes batches;
+  bool has_sparse_kernel;
   // Enqueues the pass. It neither allocates nor waits.
   cudaError_t (*launch)(const Problem& problem, const Pass& pass, int blocks, cudaStream_t stream);
+
+  const Kernel* slow() const { return static_cast<const Kernel*>(slow_path); }
 };
 
 const Registry& registry();

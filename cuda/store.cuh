@@ -1,16 +1,16 @@
 // Writes results and unfinished states.
 #pragma once
 
-#include "cuda/pass.h"
-#include "math/half.h"
+#include "cuda/convert.cuh"
+#include "cuda/share.cuh"
 
 namespace jaxreduce::cuda {
 
 template <class T>
-__device__ inline __attribute__((noinline)) void store_result(const ResultBuffer& result,
-                                                              int64_t output, T value) {
-  visit_dtype(result.dtype, [&]<class Stored>(Tag<Stored>) {
-    Stored& to = reinterpret_cast<Stored*>(result.data)[output];
+__device__ inline __attribute__((noinline)) void store_converted(char* data, DType dtype,
+                                                                 int64_t output, T value) {
+  visit_dtype(dtype, [&]<class Stored>(Tag<Stored>) {
+    Stored& to = reinterpret_cast<Stored*>(data)[output];
     if constexpr (kIsFloat<Stored> && kIsFloat<T> && sizeof(Stored) == 2) {
       to.bits = to_bits(Tag<Stored>{}, canonical_nan(float(value)));
     } else if constexpr (kIsFloat<Stored> && kIsFloat<T>) {
@@ -21,45 +21,66 @@ __device__ inline __attribute__((noinline)) void store_result(const ResultBuffer
   });
 }
 
-// States travel as 32-bit words, which is all the alignment that their buffers promise.
-template <class State>
-struct Words {
-  static constexpr int kCount = sizeof(State) / 4;
-  static constexpr bool kFew = kCount <= 32;  // enough to stay in registers
-  uint32_t at[kCount];
-
-  __device__ __forceinline__ static Words of(const State& state) {
-    Words words;
-    memcpy(&words, &state, sizeof state);
-    return words;
-  }
-
-  __device__ __forceinline__ State state() const {
-    State state;
-    memcpy(&state, this, sizeof state);
-    return state;
-  }
+template <class T, int kCount>
+struct alignas(kCount * sizeof(T)) Packet {
+  T at[kCount];
 };
 
-__device__ __forceinline__ uint32_t* state_at(const StateBuffer& buffer, int64_t index) {
-  return reinterpret_cast<uint32_t*>(buffer.data + index * buffer.pitch);
+// One result of each output of a bundle.
+template <class T, int kWidth>
+__device__ __forceinline__ void store_results(const ResultBuffer& result, const Geometry& geometry,
+                                              const Share& share, Packet<T, kWidth> values) {
+  if (!stored_as<T>(result.dtype)) {
+    JR_UNROLL
+    for (int i = 0; i < kWidth; ++i) {
+      if (i < share.outputs)
+        store_converted(result.data, result.dtype, share.result + i * geometry.spacing,
+                        values.at[i]);
+    }
+    return;
+  }
+  if constexpr (kIsFloat<T>) {
+    JR_UNROLL
+    for (int i = 0; i < kWidth; ++i) values.at[i] = canonical_nan(values.at[i]);
+  }
+  T* to = reinterpret_cast<T*>(result.data) + share.result;
+  if (kWidth > 1 && geometry.packets == Packets::kAcross &&
+      reinterpret_cast<uintptr_t>(to) % sizeof values == 0) {
+    *reinterpret_cast<Packet<T, kWidth>*>(to) = values;
+    return;
+  }
+  JR_UNROLL
+  for (int i = 0; i < kWidth; ++i, to += geometry.spacing) {
+    if (i < share.outputs) *to = values.at[i];
+  }
+}
+
+// An undecided output's first result is marked by setting all its bits. In every floating-point
+// dtype that is a NaN, and not the one that results have.
+__device__ inline __attribute__((noinline)) void mark(char* data, DType dtype, int64_t output) {
+  visit_size(size_of(dtype),
+             [&]<class Bits>(Tag<Bits>) { reinterpret_cast<Bits*>(data)[output] = ~Bits{0}; });
+}
+
+__device__ __forceinline__ bool is_marked(const ResultBuffer& result, int64_t output) {
+  const int bytes = size_of(result.dtype);
+  return load_bits(result.data + output * bytes, bytes) == ~uint64_t{0} >> (64 - 8 * bytes);
 }
 
 template <class State>
-__device__ __forceinline__ State load_state(const StateBuffer& buffer, int64_t index) {
-  Words<State> words;
-  JR_UNROLL_IF(Words<State>::kFew)
-  for (int i = 0; i < words.kCount; ++i) words.at[i] = state_at(buffer, index)[i];
-  return words.state();
+__device__ __forceinline__ State& state_at(const StateBuffer& buffer, int64_t index) {
+  return *reinterpret_cast<State*>(buffer.data + index * buffer.pitch);
 }
 
+// Fills the rest of the pitch too, since all of it travels between devices.
 template <class State>
 __device__ __forceinline__ void store_state(const StateBuffer& buffer, int64_t index,
                                             const State& state) {
-  const Words<State> words = Words<State>::of(state);
-  JR_UNROLL_IF(Words<State>::kFew)
-  for (int i = 0; i < words.kCount; ++i) state_at(buffer, index)[i] = words.at[i];
-  for (int i = words.kCount; i < buffer.pitch / 4; ++i) state_at(buffer, index)[i] = 0;
+  State& to = state_at<State>(buffer, index);
+  to = state;
+  uint32_t* const rest = reinterpret_cast<uint32_t*>(&to + 1);
+  JR_UNROLL_IF(false)
+  for (int i = 0; i < int(buffer.pitch - sizeof state) / 4; ++i) rest[i] = 0;
 }
 
 }  // namespace jaxreduce::cuda

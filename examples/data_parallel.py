@@ -1,4 +1,7 @@
-"""Trains one model on 1, 2 and 8 devices. With our sum the weights agree to the last bit."""
+"""Trains one model on 1, 2 and 8 devices, as far as there are so many.
+
+With our sum the weights agree to the last bit.
+"""
 
 import zlib
 from collections.abc import Callable
@@ -42,7 +45,7 @@ def train(devices: int, mean: Callable[[Array], Array]) -> int:
         gradients = lax.map(lambda batch: gradient(local, batch), microbatches)
         return jax.tree.map(lambda w, g: w - 0.125 * mean(g), weights, gradients)
 
-    mesh = Mesh(np.array(jax.devices("cpu")[:devices]), ("devices",))
+    mesh = Mesh(np.array(jax.devices()[:devices]), ("devices",))
     whole, split = PartitionSpec(), PartitionSpec("devices")
     run = jax.jit(jax.shard_map(step, mesh=mesh, in_specs=(whole, split), out_specs=whole))
 
@@ -56,10 +59,11 @@ def train(devices: int, mean: Callable[[Array], Array]) -> int:
 
 def main() -> None:
     jax.config.update("jax_num_cpu_devices", 8)
+    counts = [count for count in (1, 2, 8) if count <= jax.device_count()]
     for name, mean in (("jaxreduce", our_mean), ("jax", plain_mean)):
         print(
             f"{name:10}",
-            *(f"{devices} devices: {train(devices, mean):08x}" for devices in (1, 2, 8)),
+            *(f"{devices} devices: {train(devices, mean):08x}" for devices in counts),
             sep="  ",
         )
 

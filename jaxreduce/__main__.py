@@ -28,6 +28,8 @@ def _failed_checks() -> list[str]:
 def main() -> int:
     if "cuda" not in backend.platforms:
         cuda = "not built"
+    elif reason := backend.why_no_kernels("cuda"):
+        cuda = f"unusable. {reason}"
     else:
         cuda = "in use" if jax.default_backend() == "gpu" else "built, but JAX sees no GPU"
     failed, available = _failed_checks(), ", ".join(_cpu.available_instruction_sets())

@@ -42,9 +42,28 @@ def pytest_addoption(parser):
     parser.addoption(
         "--best-instruction-set", action="store_true", help="test only the kernels that are in use"
     )
+    parser.addoption(
+        "--compile-for-gpu",
+        action="store_true",
+        help="inspect programs as compiled for absent GPUs; needs jax[cuda13] and the CUDA build",
+    )
+    parser.addoption(
+        "--share", default="0/1", metavar="K/N", help="run every Nth test, from the Kth"
+    )
+
+
+@pytest.hookimpl(trylast=True)  # after -k and -m
+def pytest_collection_modifyitems(config, items):
+    first, step = map(int, config.getoption("--share").split("/"))
+    items[:] = items[first::step]
 
 
 def pytest_configure(config):
+    if config.getoption("--compile-for-gpu"):
+        import absent_gpus
+        import programs
+
+        programs.compile_elsewhere = absent_gpus.Program
     if config.getoption("--emulate-cuda"):
         from jaxreduce_emulator import _cuda
 

@@ -37,15 +37,22 @@ struct Axes {
 
   JR_INLINE const Axis& last() const { return axis[rank - 1]; }
 
-  // Where the position `index`, counted over the first `leading` axes, lies.
-  JR_INLINE Offsets locate(int64_t index, int leading) const {
+  // Where the position `index`, counted over the first `leading` axes, lies. `quotient(n, i)`
+  // divides n by the size of axis i.
+  template <class Quotient>
+  JR_INLINE Offsets locate(int64_t index, int leading, Quotient quotient) const {
     Offsets offsets{};
+    JR_UNROLL_IF(false)
     for (int i = leading - 1; i > 0; --i) {
-      const int64_t outer = divide(index, axis[i].size);
+      const int64_t outer = quotient(index, i);
       offsets = offsets + axis[i].stride * (index - outer * axis[i].size);
       index = outer;
     }
     return leading > 0 ? offsets + axis[0].stride * index : offsets;
+  }
+  JR_INLINE Offsets locate(int64_t index, int leading) const {
+    return locate(index, leading,
+                  [&](int64_t n, int i) JR_LAMBDA { return divide(n, axis[i].size); });
   }
   JR_INLINE Offsets locate(int64_t index) const { return locate(index, rank); }
 };

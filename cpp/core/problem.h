@@ -63,7 +63,7 @@ struct StateExchange {
 
   // The window's first output, or `outputs` if it has none.
   JR_INLINE int64_t window_start(int64_t outputs) const {
-    return *window >= 0 && *window <= outputs / count ? *window * count : outputs;
+    return *window >= 0 && *window <= divide(outputs, count) ? *window * count : outputs;
   }
 };
 
@@ -75,6 +75,7 @@ struct Problem {
   Options options;
   Operand operands[kRoles];  // null where absent
   bool skip_nan = false;
+  bool by_segment = false;              // it is the `columns` of a SegmentProblem
   const uint32_t* row_order = nullptr;  // if given, the rows that the one reduced axis runs over
 
   Operand initial;  // one more term for each output, repeated to cover them all
@@ -86,7 +87,7 @@ struct Problem {
 
   // The element of `initial` that belongs to an output. A pair's second part follows it.
   JR_INLINE int64_t initial_offset(int64_t output) const {
-    return (options.complex == Complex::kAsPair ? 2 * output : output) % initial.size;
+    return modulo(options.complex == Complex::kAsPair ? 2 * output : output, initial.size);
   }
 };
 

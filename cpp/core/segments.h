@@ -23,6 +23,7 @@ struct SegmentProblem {
   Operand ids;  // any integers; a row whose id is negative or too large is dropped
   int64_t rows;
   int64_t segments;
+  bool said_sorted = false;  // by the caller, who may be wrong
 
   JR_INLINE int64_t width() const { return columns.plan.kept.count; }  // outputs of one segment
   JR_INLINE int64_t outputs() const { return segments * width(); }

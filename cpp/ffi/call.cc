@@ -213,6 +213,8 @@ void read_states(const Buffer& states, const Signature& reducer, StateExchange& 
   require(states.dtype == DType::kU32 && states.shape.size() == 3 && states.shape[0] > 0 &&
               states.shape[2] * 4 >= reducer.state_bytes && states.shape[2] % 2 == 0,
           "states must be uint32[parts, outputs, words], with an even and sufficient word count");
+  require(reinterpret_cast<uintptr_t>(states.data) % 8 == 0, "states must be aligned to 8 bytes");
+  require(states.shape[0] <= INT32_MAX, "there are too many parts");
   exchange = {states.data, states.shape[0], states.shape[1], states.shape[2] * 4};
 }
 
@@ -248,7 +250,9 @@ void read_attributes(const ffi::Dictionary& attributes, Call& call) {
 
 void read_segment_attributes(const ffi::Dictionary& attributes, Call& call) {
   call.op = attribute<std::string_view>(attributes, "op");
-  read_optional_attributes(attributes, 1, call);
+  const bool has_sorted = attributes.size() > 1 && attributes.contains("sorted");
+  call.sorted = has_sorted && attribute<bool>(attributes, "sorted");
+  read_optional_attributes(attributes, 1 + has_sorted, call);
 }
 
 const Signature& decode(const Call& call, Stage stage, const Registry& registry, Problem& problem) {
@@ -315,6 +319,8 @@ const Signature& decode_segments(const Call& call, const Registry& registry,
   problem.ids = {ids.data, ids.dtype, ids.size};
   problem.rows = ids.size;
   problem.segments = first.shape[0];
+  problem.said_sorted = call.sorted;
+  columns.by_segment = true;
 
   const int64_t unit = pair ? 2 : 1, width = data.shape[1] * (data.complex && !pair ? 2 : 1);
   const Offsets stride{{unit, unit, 0}};

@@ -27,6 +27,7 @@ struct Call {
   int32_t flags = 0;
   double ddof = 0;
   ffi::Span<const int64_t> rounding = {};
+  bool sorted = false;
 };
 
 inline void require(bool condition, const char* expectation) {

@@ -83,10 +83,11 @@ struct FixedPoint {
     return greater_of(exponent - 1 - kLowest, 0) / kLimbBits;
   }
 
-  JR_INLINE void merge(const FixedPoint& other) {
+  template <class Read>
+  JR_INLINE void merge(const FixedPoint& other, Read read) {
     JR_UNROLL_IF(false)
-    for (int j = 0; j < kLimbs; ++j) limb[j] = limb[j] + other.limb[j];
-    load = load + other.load;
+    for (int j = 0; j < kLimbs; ++j) limb[j] = limb[j] + read(other.limb[j]);
+    load = load + read(other.load);
     reserve(0);
   }
 

@@ -38,19 +38,19 @@ struct FixedTotal {
     }
   }
 
-  JR_OUTLINE void merge(const FixedTotal& other) {
-    finite.merge(other.finite);
-    special = special + other.special;
-    count = count + other.count;
+  template <class Read>
+  JR_OUTLINE void merge(const FixedTotal& other, Read read) {
+    finite.merge(other.finite, read);
+    special = special + read(other.special);
+    count = count + read(other.count);
   }
 
-  // The result in a unit that is a power of two.
-  JR_OUTLINE F64 rounded(const Options& options, int live_lanes, const F64& unit) const {
-    auto size = finite;
-    const I64 sign = size.take_sign();
+  // The result in a unit that is a power of two, after `sign` was taken from the finite part.
+  JR_OUTLINE F64 rounded(const I64& sign, const Options& options, int live_lanes,
+                         const F64& unit) const {
     F64 result(0);
     for (int at = 0; at < live_lanes; ++at) {
-      LongFloat value = size.leading_bits(at);
+      LongFloat value = finite.leading_bits(at);
       if (value.mantissa == 0) continue;
       if (options.divide) value.divide(uint64_t(clamp(lane(count, at), 1, 0x1p53)));
       if (options.root) value.take_root();
@@ -81,15 +81,19 @@ struct FixedSum : ExactReducer<Term> {
     });
   }
 
-  JR_INLINE static void merge(State& state, const State& other) { state.merge(other); }
+  template <class Read = Unchanged>
+  JR_INLINE static void merge(State& state, const State& other, Read read = {}) {
+    state.merge(other, read);
+  }
 
-  JR_INLINE static auto finish(const State& state, const Options& options, int live_lanes) {
-    const F64 value = state.rounded(options, live_lanes, F64(1));
+  JR_INLINE static auto finish(State& state, const Options& options, int live_lanes) {
+    const I64 sign = state.finite.take_sign();
+    const F64 value = state.rounded(sign, options, live_lanes, F64(1));
     Finished<Output, FixedSum::kOutputs> result{{cast<Output>(value)}};
     if constexpr (Term::kHasUnit) {
       if (options.results == 1) return result;
       const F64 unit = unit_of_result(value, options.format);
-      result.values[1] = cast<Output>(state.rounded(options, live_lanes, unit));
+      result.values[1] = cast<Output>(state.rounded(sign, options, live_lanes, unit));
       result.values[2] = cast<Output>(unit);
     }
     return result;

@@ -68,6 +68,19 @@ struct Reducer {
   static constexpr int kMinBlock = 8;
 };
 
+struct Unchanged {
+  template <class T>
+  JR_INLINE const T& operator()(const T& field) const {
+    return field;
+  }
+};
+
+// The slow path's state is too large to copy. So its `merge` passes each field of the other state
+// through a function, with which a CUDA thread can fetch that field from another thread.
+template <class R>
+inline constexpr bool kMergesInPlace =
+    requires(typename R::State state) { R::merge(state, state, Unchanged{}); };
+
 constexpr int count_words(const char* text) {
   return *text ? count_words(text + 1) + (*text == ' ') : 1;
 }
@@ -83,6 +96,7 @@ concept IsReducer =
       { R::identity() } -> std::same_as<typename R::State>;
       R::fold(state, block, options);
       R::merge(state, state);
+      // It may use the state up.
       {
         R::finish(state, options, live_lanes)
       } -> std::same_as<Finished<typename R::Output, R::kOutputs>>;

@@ -52,8 +52,14 @@ struct SureApart : Reducer<typename Sum::Input, double> {
     state.sure = state.sure + other.sure;
   }
 
-  JR_INLINE static Finished<T, 2> finish(const State& state, const Options& options,
-                                         int live_lanes) {
+  template <class Read>
+    requires kMergesInPlace<Sum>
+  JR_INLINE static void merge(State& state, const State& other, Read read) {
+    Sum::merge(state.others, other.others, read);
+    state.sure = state.sure + read(other.sure);
+  }
+
+  JR_INLINE static Finished<T, 2> finish(State& state, const Options& options, int live_lanes) {
     const Finished<T, 1> others = Sum::finish(state.others, options, live_lanes);
     return {{others.values[0], cast<T>(state.sure)}, others.decided};
   }

@@ -19,7 +19,7 @@ from jaxreduce._primitives.extremes import real_extreme
 from jaxreduce._primitives.groups import ById
 from jaxreduce._primitives.linear import broadcast
 from jaxreduce._primitives.products import product
-from jaxreduce._primitives.segments import MAX_ROWS, sum_rows
+from jaxreduce._primitives.segments import MAX_ROWS
 from jaxreduce._primitives.sums import mean_or_zero
 
 
@@ -47,9 +47,7 @@ def _segment_count(name: str, num_segments: Any) -> Any:
 
 
 def _sum(groups: ById, x: Array) -> Array:
-    return sum_rows(
-        x, groups.ids, groups.segments, dtypes.default_int() if x.dtype.kind == "b" else None
-    )
+    return groups.sum_rows(x, dtypes.default_int() if x.dtype.kind == "b" else None)
 
 
 def _prod(groups: ById, x: Array) -> Array:
@@ -98,10 +96,13 @@ _OPERATIONS = {
 }
 
 
-def _run(name: str, data: ArrayLike, ids: ArrayLike, num_segments: Any, *options: Any) -> Array:
+def _run(
+    name: str, data: ArrayLike, ids: ArrayLike, num_segments: Any, hint: Any, *options: Any
+) -> Array:
     # Outside the boundary, ids that are not traced can still give the number of segments.
     segments = _enough_for(name, ids) if num_segments is None else num_segments
-    return _reduce(name, data, ids, segments, *options)
+    said_sorted = not isinstance(hint, jax.core.Tracer) and bool(hint)
+    return _reduce(name, data, ids, segments, said_sorted, *options)
 
 
 @public()
@@ -110,6 +111,7 @@ def _reduce(
     data: ArrayLike,
     segment_ids: ArrayLike,
     num_segments: Any,
+    indices_are_sorted: bool,
     mode: Any,
     out_sharding: Any,
 ) -> Array:
@@ -130,7 +132,7 @@ def _reduce(
         ids = clipped(ids, segments)
 
     matrix = x.reshape(ids.size, math.prod(trailing))
-    result = operation.on_matrix(ById(ids.ravel(), segments), matrix)
+    result = operation.on_matrix(ById(ids.ravel(), segments, indices_are_sorted), matrix)
     return result.reshape(x.shape if operation.keeps_rows else (segments, *trailing))
 
 
@@ -154,13 +156,15 @@ def segment_sum(
     """`jax.ops.segment_sum`, rounded once, so its bits do not depend on the order of the rows.
 
     Rows whose id is negative or too large are dropped, unless `mode` is "clip". The ids are always
-    checked, so `indices_are_sorted`, `unique_indices` and `bucket_size` change nothing. Booleans
-    are counted.
+    checked, so `indices_are_sorted`, `unique_indices` and `bucket_size` change no result. On a GPU,
+    `indices_are_sorted=True` saves a sort if it is true, and is slow if not. Booleans are counted.
 
     >>> print(jr.segment_sum(jnp.ones(5000, jnp.bfloat16), jnp.zeros(5000, int), 1))
     [4992]
     """
-    return _run("segment_sum", data, segment_ids, num_segments, mode, out_sharding)
+    return _run(
+        "segment_sum", data, segment_ids, num_segments, indices_are_sorted, mode, out_sharding
+    )
 
 
 def segment_mean(
@@ -178,7 +182,9 @@ def segment_mean(
     >>> print(jr.segment_mean(jnp.array([1.0, 2.0, 6.0]), jnp.array([0, 2, 0])))
     [3.5 0.  2. ]
     """
-    return _run("segment_mean", data, segment_ids, num_segments, mode, out_sharding)
+    return _run(
+        "segment_mean", data, segment_ids, num_segments, indices_are_sorted, mode, out_sharding
+    )
 
 
 def segment_prod(
@@ -196,7 +202,9 @@ def segment_prod(
     >>> print(jr.segment_prod(jnp.array([2.0, 3.0, 4.0]), jnp.array([0, 0, 1])))
     [6. 4.]
     """
-    return _run("segment_prod", data, segment_ids, num_segments, mode, out_sharding)
+    return _run(
+        "segment_prod", data, segment_ids, num_segments, indices_are_sorted, mode, out_sharding
+    )
 
 
 def segment_min(
@@ -214,7 +222,9 @@ def segment_min(
     >>> print(jr.segment_min(jnp.array([2.0, 3.0]), jnp.array([0, 0]), 2))
     [ 2. inf]
     """
-    return _run("segment_min", data, segment_ids, num_segments, mode, out_sharding)
+    return _run(
+        "segment_min", data, segment_ids, num_segments, indices_are_sorted, mode, out_sharding
+    )
 
 
 def segment_max(
@@ -232,7 +242,9 @@ def segment_max(
     >>> print(jr.segment_max(jnp.array([2.0, 3.0]), jnp.array([0, 0]), 2))
     [  3. -inf]
     """
-    return _run("segment_max", data, segment_ids, num_segments, mode, out_sharding)
+    return _run(
+        "segment_max", data, segment_ids, num_segments, indices_are_sorted, mode, out_sharding
+    )
 
 
 def segment_logsumexp(
@@ -250,7 +262,9 @@ def segment_logsumexp(
     >>> print(jr.segment_logsumexp(jnp.array([1000.0, 0.0]), jnp.array([0, 0]), 2))
     [1000.  -inf]
     """
-    return _run("segment_logsumexp", data, segment_ids, num_segments, mode, out_sharding)
+    return _run(
+        "segment_logsumexp", data, segment_ids, num_segments, indices_are_sorted, mode, out_sharding
+    )
 
 
 def segment_softmax(
@@ -269,4 +283,6 @@ def segment_softmax(
     >>> print(jr.segment_softmax(jnp.zeros(4), jnp.array([0, 1, 0, -1])))
     [0.5 1.  0.5 0. ]
     """
-    return _run("segment_softmax", data, segment_ids, num_segments, mode, out_sharding)
+    return _run(
+        "segment_softmax", data, segment_ids, num_segments, indices_are_sorted, mode, out_sharding
+    )

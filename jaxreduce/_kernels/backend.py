@@ -50,21 +50,38 @@ _register(_cpu, "cpu")
 
 # The platforms on which this build has kernels.
 platforms = {"cpu"}
+_cuda = None
 if importlib.util.find_spec("jaxreduce._cuda"):
-    _register(importlib.import_module("jaxreduce._cuda"), "CUDA")
+    _cuda = importlib.import_module("jaxreduce._cuda")
+    _register(_cuda, "CUDA")
     platforms.add("cuda")
+
+
+def why_no_kernels(platform: str) -> str | None:
+    """The reason and the remedy, or None if our kernels can run on this platform."""
+    if platform not in platforms:
+        remedy = (
+            "Reinstall it with JAXREDUCE_CUDA=ON and nvcc on the PATH to get them."
+            if platform == "cuda"
+            else "Run on a CPU or an NVIDIA GPU to get them."
+        )
+        return f"This build of jaxreduce has no kernels for {platform}. {remedy}"
+    if platform == "cuda" and _cuda:
+        # Minor versions are compatible. With no driver at all, the program is for another machine.
+        driver, needed = _cuda.driver_version() // 1000, _cuda.RUNTIME_VERSION // 1000
+        if 0 < driver < needed:
+            return (
+                f"jaxreduce's kernels were built with CUDA {needed}, but the driver supports only "
+                f"CUDA {driver}. Update the driver, or reinstall jaxreduce with that CUDA's nvcc."
+            )
+    return None
 
 
 @functools.cache
 def warn_of_fallback(platform: str) -> None:
-    remedy = (
-        "Reinstall jaxreduce with JAXREDUCE_CUDA=ON and nvcc on the PATH to get the CUDA kernels."
-        if platform == "cuda"
-        else "Run on a CPU or an NVIDIA GPU to get them."
-    )
     warnings.warn(
-        f"This build of jaxreduce has no kernels for {platform}, so XLA's own reductions run "
-        f"instead: they are neither exact nor reproducible, and may overflow. {remedy}",
+        f"{why_no_kernels(platform)} Until then XLA's own reductions run instead: they are "
+        "neither exact nor reproducible, and may overflow.",
         FallbackWarning,
         stacklevel=2,
     )

@@ -125,7 +125,13 @@ def reduce(platform: str, call: Call, operands: Operands[Array], slow: bool = Fa
 
 
 def segment(
-    platform: str, call: Call, data: Array, ids: Array, initial: Array | None, segments: Any
+    platform: str,
+    call: Call,
+    data: Array,
+    ids: Array,
+    initial: Array | None,
+    segments: Any,
+    said_sorted: bool,
 ) -> list[Array]:
     """Data [rows, width] and ids [rows] to results [segments, width]."""
     rows, width = data.shape
@@ -134,9 +140,8 @@ def segment(
     results = [((segments, width), dtype) for dtype in call.buffer_dtypes()]
     arguments = [data, ids] if initial is None else [data, ids, initial]
     ballast = needs_ballast((rows + segments, width))
-    return custom_call(
-        platform, SEGMENT, results, arguments, scratch, ballast, **_kernel_attributes(call)
-    )
+    options = _kernel_attributes(call) | ({"sorted": True} if said_sorted else {})
+    return custom_call(platform, SEGMENT, results, arguments, scratch, ballast, **options)
 
 
 def partial(

@@ -18,7 +18,7 @@ from jaxreduce._lowering import automatic, exchange, partition, specs
 def kernel_platform(platform: str | None, ctx: Any) -> str | None:
     """The platform whose kernels run, or None, with a warning, where there are none."""
     # An exported function may well be run by another build than this one.
-    if platform in backend.platforms or (platform and _compat.is_exporting(ctx)):
+    if platform and (_compat.is_exporting(ctx) or not backend.why_no_kernels(platform)):
         return platform
     backend.warn_of_fallback(platform or _compat.lowering_platform(ctx))
     return None

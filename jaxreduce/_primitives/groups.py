@@ -103,6 +103,7 @@ class ById:
 
     ids: Array
     segments: Any = _static()
+    said_sorted: bool = _static(default=False)  # by the caller, who may be wrong
 
     may_be_empty: ClassVar = True
 
@@ -116,7 +117,12 @@ class ById:
         initial: Any = None,
     ) -> Outputs:
         call = Call(kernel, (0,), ()).giving(**outputs)
-        return segments.reduce_rows(reduction, call, x, self.ids, self.segments, initial)
+        return segments.reduce_rows(
+            reduction, call, x, self.ids, self.segments, initial, self.said_sorted
+        )
+
+    def sum_rows(self, x: Array, dtype: DType | None = None) -> Array:
+        return segments.sum_rows(x, self.ids, self.segments, dtype, self.said_sorted)
 
     def live(self, x: Array) -> Array:
         return segments.as_index(self.ids, self.segments)[:, None] >= 0
@@ -125,14 +131,14 @@ class ById:
         return self
 
     def total(self, x: Array, mask: Array | None = None) -> Array:
-        return segments.sum_rows(keep(mask, x), self.ids, self.segments)
+        return self.sum_rows(keep(mask, x))
 
     def dot(self, x: Array, y: Array) -> Array:
         return self.total(x * y)
 
     def count(self, mask: Array | None, shape: Shape, dtype: DType) -> Array:
         assert mask is not None
-        return segments.sum_rows(mask, self.ids, self.segments, dtypes.real_of(dtype))
+        return self.sum_rows(mask, dtypes.real_of(dtype))
 
     def spread(self, value: Array, like: Array | None = None) -> Array:
         """A dropped row gets zeros."""

@@ -39,16 +39,29 @@ def _bind(data: Array, ids: Array, segments: Any, **params: Any) -> list[Array]:
 
 
 def reduce_rows(
-    reduction: Reduction, call: Call, data: Array, ids: Array, segments: Any, initial: Any = None
+    reduction: Reduction,
+    call: Call,
+    data: Array,
+    ids: Array,
+    segments: Any,
+    initial: Any = None,
+    said_sorted: bool = False,
 ) -> Outputs:
     """A kernel's outputs for each segment. `initial` is a NumPy scalar."""
-    params = {"call": call, "stand_in": reduction.stand_in, "initial": initial}
+    params = {
+        "call": call,
+        "stand_in": reduction.stand_in,
+        "initial": initial,
+        "said_sorted": said_sorted,
+    }
     return call.named(_bind(data, ids, segments, **params))
 
 
-def sum_rows(data: Array, ids: Array, segments: Any, dtype: DType | None = None) -> Array:
+def sum_rows(
+    data: Array, ids: Array, segments: Any, dtype: DType | None = None, said_sorted: bool = False
+) -> Array:
     call = sum_call((0,), data.dtype if dtype is None else dtype)
-    return reduce_rows(sum_p, call, data, ids, segments)["value"]
+    return reduce_rows(sum_p, call, data, ids, segments, None, said_sorted)["value"]
 
 
 def look_up(table: Array, ids: Array) -> Array:
@@ -81,6 +94,7 @@ def _lower(
     segments: Any,
     stand_in: stand_ins.StandIn,
     initial: Any,
+    said_sorted: bool,
 ) -> Any:
     def run(data: Array, ids: Array) -> list[Array]:
         start = None if initial is None else jnp.asarray(initial)
@@ -89,7 +103,9 @@ def _lower(
                 stand_in, call, data, as_index(ids, segments), start, segments
             )
         data, ids = map(platforms.native, (data, ids))
-        return call.results_from(ffi.segment(platform, call, data, ids, start, segments))
+        return call.results_from(
+            ffi.segment(platform, call, data, ids, start, segments, said_sorted)
+        )
 
     return _compat.lower_unchecked(run, ctx, values)
 
@@ -124,7 +140,9 @@ def _batch_reduction(axis: Any, values: Any, dims: Any, *, segments: Any, **para
     if dims[1] is None:
         results = run(_side_by_side(values[0], dims[0]), values[1], segments)
         return [x.reshape(segments, axis.size, width) for x in results], [1] * len(results)
-    results = run(*_end_to_end(axis, values, dims, segments), axis.size * segments)
+    # The dropped rows of each problem stand between the others.
+    joined = _end_to_end(axis, values, dims, segments)
+    results = run(*joined, axis.size * segments, said_sorted=False)
     return [x.reshape(axis.size, segments, width) for x in results], [0] * len(results)
 
 

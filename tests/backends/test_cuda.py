@@ -13,6 +13,8 @@ from oracle import slices
 
 import jaxreduce as jr
 from jaxreduce._kernels import ffi
+from jaxreduce._kernels.call import Operands
+from jaxreduce._primitives.linear import sum_call
 
 TUNINGS = {
     "one warp": {"thread_bits": 5, "column_bits": 2},
@@ -21,9 +23,14 @@ TUNINGS = {
     "two blocks": {"thread_bits": 6, "loads_per_split": 1, "max_blocks": 2, "piece_rows": 100},
     "default": {},
 }
+SANITIZED = ("always split", "default")
 
 
-@pytest.fixture(params=TUNINGS)
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=[pytest.mark.sanitized] * (name in SANITIZED)) for name in TUNINGS
+    ]
+)
 def tuned(request, set_tuning, x64):
     set_tuning(**TUNINGS[request.param])
 
@@ -34,6 +41,12 @@ SHAPES = [
     ((20_001, 3), 0),
     ((900, 70), 0),
     ((300, 5, 21), (0, 2)),
+    ((700, 36), 0),  # packets across columns
+    ((5, 9, 40), 1),
+    ((333, 3), 1),  # several rows to a thread
+    ((130, 24), 1),
+    ((3, 37, 13), (0, 2)),
+    ((41, 50), 1),  # packets that straddle rows
 ]
 
 
@@ -52,7 +65,11 @@ def test_each_element_is_covered_once_under_any_tuning(tuned, shape, axis):
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32, np.float64])
-@pytest.mark.parametrize(("shape", "axis"), [((9001,), 0), ((3, 5001), 1), ((2001, 5), 0)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [((9001,), 0), ((3, 5001), 1), ((2001, 5), 0), ((601, 8), 0), ((35, 8), 1)],
+    ids=str,
+)
 def test_promises_hold_under_any_tuning(tuned, dtype, shape, axis):
     """Each tuning merges the states in another order."""
     hard, easy = data.cancelling(shape, axis, dtype), (1 + data.normal(shape) / 64).astype(dtype)
@@ -64,14 +81,61 @@ def test_promises_hold_under_any_tuning(tuned, dtype, shape, axis):
             assert_keeps_promise(name, getattr(jr, name)(x, axis), slices(x, axis))
 
 
-@pytest.mark.parametrize("width", [1, 5])
-def test_segments_under_any_tuning(tuned, width):
+@pytest.mark.parametrize(
+    "dtype", [bool, np.int8, np.uint16, np.int32, jnp.bfloat16, np.float64, np.uint64]
+)
+@pytest.mark.parametrize(("shape", "axis"), [((7, 301), 1), ((70, 36), 0), ((45, 7), 1)], ids=str)
+def test_each_dtype_is_converted_as_it_is_read(set_tuning, x64, dtype, shape, axis):
+    x = (data.generator().integers(-2, 3, shape) * data.mask(shape)).astype(dtype)
+    x[x == 0] = -x[x == 0] if jnp.issubdtype(dtype, jnp.floating) else 0
+    where = data.mask(shape[1:])
+    assert_array_equal(jr.count_nonzero(x, axis), np.count_nonzero(x, axis))
+    assert_array_equal(jr.all(x, axis, where=where), np.all(x != 0, axis, where=where))
+    for wide in (np.float32, np.float64):
+        assert_keeps_promise("sum", jr.sum(x, axis, wide), slices(x.astype(wide), axis))
+
+
+@pytest.mark.parametrize("order", ["shuffled", "sorted", "wrongly said sorted"])
+@pytest.mark.parametrize("width", [1, 5, 8])
+def test_segments_under_any_tuning(tuned, width, order):
     ids = np.minimum(data.generator().zipf(1.5, 6000), 40) - 2
+    ids = np.sort(ids) if order == "sorted" else ids
     x = data.normal((6000, width))
-    x[ids == 0] = data.cancelling(((ids == 0).sum(), width), 0, np.float32)
-    terms = oracle.grouped(x, ids, 30)
-    assert_keeps_promise("sum", jr.segment_sum(x, ids, 30), terms)
-    assert_keeps_promise("logsumexp", jr.segment_logsumexp(x, ids, 30), terms)
+    for long_or_short in (0, 3, 25):
+        rows = ids == long_or_short
+        x[rows] = data.cancelling((rows.sum(), width), 0, np.float32)
+    terms, said = oracle.grouped(x, ids, 30), order != "shuffled"
+    assert_keeps_promise("sum", jr.segment_sum(x, ids, 30, said), terms)
+    assert_keeps_promise("logsumexp", jr.segment_logsumexp(x, ids, 30, said), terms)
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32, np.float64])
+@pytest.mark.parametrize("width", [32, 35])
+def test_an_embedding_with_frequent_tokens(tuned, width, dtype, is_sorted):
+    """Most segments have a row or none, and the others are of every tier."""
+    lengths = data.generator().integers(0, 3, 203)
+    lengths[[7, 8, 100, 202]] = 70, 9, 300, 20
+    ids = np.repeat(np.arange(203), lengths)
+    ids = ids if is_sorted else data.generator().permutation(ids)
+    x = data.normal((len(ids), width), dtype)
+    x[ids == 8] = data.cancelling((9, width), 0, dtype)
+    assert_keeps_promise("sum", jr.segment_sum(x, ids, 203, is_sorted), oracle.grouped(x, ids, 203))
+    assert_array_equal(jr.segment_max(x, ids, 203), jax.ops.segment_max(x, ids, 203))
+
+
+@pytest.mark.parametrize("slow", [False, True])
+@pytest.mark.parametrize("columns", [5, 36])
+def test_states_of_shards_merge_on_one_card(tuned, columns, slow):
+    """A mesh needs several cards. This runs what each of them would."""
+    x = data.normal((3, 700, columns))
+    x[:, :, 2] = data.cancelling((2100,), 0, np.float32).reshape(3, 700)
+    call = sum_call((0,), x.dtype)
+    states = [ffi.partial("cuda", call, Operands(shard), columns, 0, slow) for shard in x]
+    (total,), undecided = ffi.combine("cuda", call, jnp.concatenate(states), None, columns, slow)
+    assert np.flatnonzero(undecided).tolist() == ([] if slow else [2])
+    decided = ~np.asarray(undecided)
+    assert_keeps_promise("sum", np.asarray(total)[decided], x.reshape(-1, columns).T[decided])
 
 
 @pytest.mark.parametrize("size", [0, 17, 100, 1000, 5000])

@@ -1,5 +1,7 @@
 """On a platform without our kernels, XLA's operations stand in, with one warning."""
 
+import contextlib
+import types
 import warnings
 
 import catalogue
@@ -70,3 +72,15 @@ def test_the_warning_says_how_to_get_the_kernels(monkeypatch, platform, remedy):
             jax.jit(lambda x: jr.sum(x)).trace(np.ones(3)).lower(lowering_platforms=(platform,))
         )
     assert "custom_call" not in lowered.as_text()
+
+
+@pytest.mark.parametrize(("driver", "warns"), [(12_080, True), (13_000, False), (0, False)])
+def test_a_driver_older_than_the_runtime(monkeypatch, driver, warns):
+    module = types.SimpleNamespace(driver_version=lambda: driver, RUNTIME_VERSION=13_010)
+    monkeypatch.setattr(backend, "_cuda", module)
+    monkeypatch.setattr(backend, "platforms", {"cpu", "cuda"})
+    backend.warn_of_fallback.cache_clear()
+    expected = pytest.warns(jr.FallbackWarning, match="CUDA 13.*driver.*CUDA 12.*Update the driver")
+    with expected if warns else contextlib.nullcontext():
+        lowered = jax.jit(lambda x: jr.sum(x)).trace(np.ones(3)).lower(lowering_platforms=("cuda",))
+    assert ("custom_call" in lowered.as_text()) != warns

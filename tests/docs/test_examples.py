@@ -1,6 +1,7 @@
 """The examples, recipes, benchmarks and documentation all run, and say what is true."""
 
 import doctest
+import os
 import re
 import runpy
 from pathlib import Path
@@ -26,7 +27,9 @@ def run_script(path, *arguments):
         sys.path.insert(0, os.path.dirname(sys.argv[0]))
         runpy.run_path(sys.argv[0], run_name="__main__")
     """
-    return processes.run(code, ROOT / path, *arguments, XLA_FLAGS="")  # optimised, as users run it
+    # As users run it: optimised, and on a GPU if there is one.
+    platforms = os.environ.get("JAX_PLATFORMS", "")
+    return processes.run(code, ROOT / path, *arguments, XLA_FLAGS="", JAX_PLATFORMS=platforms)
 
 
 def numbers(text):
@@ -44,8 +47,9 @@ def test_data_parallel():
         re.findall("[0-9a-f]{8}", line)
         for line in run_script("examples/data_parallel.py").splitlines()
     )
-    assert len(ours) == len(plain) == 3
-    assert len(set(ours)) == 1 < len(set(plain))
+    assert len(ours) == len(plain) == sum(n <= jax.device_count() for n in (1, 2, 8))
+    assert len(set(ours)) == 1
+    assert len(set(plain)) >= min(len(plain), 2)
 
 
 def test_embedding():

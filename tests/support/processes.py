@@ -1,4 +1,4 @@
-"""Runs Python in a fresh process, on the CPU."""
+"""Runs Python in a fresh process, by default on the CPU."""
 
 import os
 import subprocess

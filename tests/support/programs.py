@@ -6,9 +6,12 @@ import re
 import jax
 
 COLLECTIVE = r"all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
+compile_elsewhere = None  # set by --compile-for-gpu
 
 
 def compiled(function, *arguments):
+    if compile_elsewhere:
+        return compile_elsewhere(function, arguments)
     return jax.jit(function).lower(*arguments).compile()
 
 
@@ -18,7 +21,7 @@ def kernel_calls(program):
 
 def temporaries(program):
     """Bytes, beyond the scratch that a CUDA call is given."""
-    allowance = 0 if jax.default_backend() == "cpu" else 1 << 20
+    allowance = 0 if jax.default_backend() == "cpu" and not compile_elsewhere else 1 << 20
     return program.memory_analysis().temp_size_in_bytes - allowance
 
 

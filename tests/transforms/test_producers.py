@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from meshes import make_mesh
 from numpy.testing import assert_allclose
 
 import jaxreduce as jr
@@ -80,8 +81,8 @@ SURE = np.tile(np.float32([9.1e9, 1e9, -2e9]), (4, 1))
 @pytest.mark.parametrize(
     "kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit], ids=str
 )
-def test_on_a_mesh(cpu, kind):
-    mesh = jax.make_mesh((4,), ("a",), (kind,), devices=jax.devices("cpu")[:4])
+def test_on_a_mesh(kind):
+    mesh = make_mesh((4,), kind)
     x = jax.device_put(SURE, jax.NamedSharding(mesh, jax.P("a")))
     assert_allclose(optimised(first_probability)(x), 1, 0)
 

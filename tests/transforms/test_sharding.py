@@ -1,4 +1,4 @@
-"""Sharded arrays, on eight host devices."""
+"""Sharded arrays, on up to eight devices."""
 
 import functools
 
@@ -6,6 +6,7 @@ import catalogue
 import data
 import jax
 import jax.numpy as jnp
+import meshes
 import numpy as np
 import oracle
 import pytest
@@ -21,7 +22,6 @@ from programs import collective_bytes, compiled, kernel_calls, temporaries
 import jaxreduce as jr
 from jaxreduce._lowering import automatic
 
-pytestmark = pytest.mark.usefixtures("cpu")
 either_mesh = pytest.mark.parametrize(
     "kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"]
 )
@@ -30,6 +30,7 @@ either_mesh = pytest.mark.parametrize(
 @either_mesh
 @pytest.mark.parametrize("devices", [1, 2, 3, 4, 8])
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32, np.float64])
+@pytest.mark.inspects
 def test_exact_on_any_number_of_devices(x64, kind, devices, dtype):
     x = data.normal((240, 300), dtype)
     x[:, [5, 299]] = data.cancelling((240, 2), 0, dtype)
@@ -106,6 +107,7 @@ def test_every_function_and_its_gradient(kind, spec, axis):
 
 
 @either_mesh
+@pytest.mark.inspects
 def test_sharded_kept_axes_cost_no_communication(kind):
     x = put(data.normal((8, 64, 32)), make_mesh((2, 4), kind), "a", None, "b")
     program = compiled(lambda x: [jr.sum(x, 1), jr.logsumexp(x, 1), jr.argmax(x, 1)], x)
@@ -115,6 +117,7 @@ def test_sharded_kept_axes_cost_no_communication(kind):
 
 
 @either_mesh
+@pytest.mark.inspects
 def test_only_states_cross_devices(kind):
     def sent(rows):
         x = put(np.ones((rows, 512), np.float32), make_mesh((8,), kind), "a")
@@ -147,6 +150,7 @@ def test_uneven_shards(rows):
 
 
 @pytest.mark.parametrize(("devices", "outer"), [(8, 2), (6, 2), (6, 3)])
+@pytest.mark.inspects
 def test_a_mesh_axis_that_a_reshape_splits(devices, outer):
     x = data.normal((96, 50))
     sharded = put(x, make_mesh((devices,), AxisType.Auto), "a")
@@ -232,9 +236,16 @@ def test_psum_of_integers_and_constants():
     ]
 
 
+@pytest.mark.inspects
 def test_psum_keeps_its_temporaries_small():
-    x = jax.ShapeDtypeStruct((8, 100_003), np.float32)
-    assert temporaries(compiled(mapped(lambda v: jr.psum(v, "a"), 8, P()), x)) < 4 * 4 * 100_003
+    x = put(np.ones((8, 100_003), np.float32), make_mesh((8,), AxisType.Auto), "a")
+    run = jax.shard_map(
+        lambda v: jr.psum(v, "a"),
+        mesh=x.sharding.mesh.abstract_mesh,
+        in_specs=P("a"),
+        out_specs=P(),
+    )
+    assert temporaries(compiled(run, x)) < 4 * 4 * 100_003
 
 
 @pytest.mark.parametrize("rows", [8, 16, 800])
@@ -248,7 +259,7 @@ def test_axis_name_rounds_once_and_counts_initial_once(rows):
     assert_keeps_promise("sum", total, [np.append(column, np.float32(0.5)) for column in x.T])
     assert_keeps_promise("mean", mean, slices(x, 0, where))
     batched = [v.reshape(8, -1, 9) for v in (x, where)]
-    for transform in (jax.vmap, functools.partial(jax.pmap, backend="cpu")):
+    for transform in (jax.vmap, functools.partial(jax.pmap, devices=meshes.devices(8))):
         for result, expected in zip(
             transform(run, axis_name="a")(*batched), (total, mean), strict=True
         ):
@@ -277,7 +288,9 @@ def test_gradients_inside_shard_map(check_vma):
 
 def test_gradient_of_psum_under_pmap_is_that_of_lax():
     def gradient(psum):
-        return jax.pmap(jax.grad(lambda v: jnp.sum(psum(v * v, "a") * v)), "a", backend="cpu")(x)
+        return jax.pmap(
+            jax.grad(lambda v: jnp.sum(psum(v * v, "a") * v)), "a", devices=meshes.devices(4)
+        )(x)
 
     x = data.of_any_dtype((4, 3), np.float32)
     assert_array_equal(gradient(jr.psum), gradient(lax.psum))

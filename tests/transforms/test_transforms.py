@@ -48,6 +48,7 @@ def test_vmap_over_any_operands(name, in_axes):
 
 @pytest.mark.parametrize("in_axes", [(1, 1), (0, 2), (2, 0), (1, None)], ids=str)
 @pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.inspects
 def test_nested_vmap_makes_no_transposed_copy(in_axes, axis):
     x, where = data.of_any_dtype((24, 24, 24, 24), np.float32), data.mask((24, 24, 24, 24))
     where = where[0] if in_axes[1] is None else where
@@ -119,6 +120,7 @@ BROADCASTING = {
 
 
 @pytest.mark.parametrize("name", BROADCASTING)
+@pytest.mark.inspects
 def test_broadcast_operands_need_no_temporary(name):
     function, *arguments = BROADCASTING[name]
     gradient = jax.grad(lambda *v: jr.sum_squares(function(*v)), (0, 1))
@@ -128,6 +130,7 @@ def test_broadcast_operands_need_no_temporary(name):
 
 
 @pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.uint32, np.complex64])
+@pytest.mark.inspects
 def test_vecdot_of_any_dtype_needs_no_temporary(dtype):
     square, row = (jax.ShapeDtypeStruct(x.shape, dtype) for x in (SQUARE, ROW))
     assert temporaries(compiled(jr.vecdot, square, row)) < 2048 * 64
@@ -135,6 +138,7 @@ def test_vecdot_of_any_dtype_needs_no_temporary(dtype):
 
 
 @pytest.mark.parametrize("function", [jr.sum, jr.mean, jr.prod, jr.l2_norm, jr.var])
+@pytest.mark.inspects
 def test_widening_makes_no_copy(function):
     x = jax.ShapeDtypeStruct((1024, 1024), jnp.bfloat16)
     assert temporaries(compiled(lambda x: function(x, 0, dtype=np.float32), x)) < 1024 * 16

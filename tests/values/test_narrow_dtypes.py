@@ -8,6 +8,7 @@ import numpy as np
 import oracle
 import pytest
 from catalogue import assert_keeps_promise
+from meshes import make_mesh
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxreduce as jr
@@ -29,9 +30,9 @@ def test_a_sum_beside_a_tie(kernels):
     assert [(float(v), v.dtype) for v in sums] == [(40960, x.dtype)] * 4
 
 
-def test_a_sharded_sum_beside_a_tie(cpu):
+def test_a_sharded_sum_beside_a_tie():
     x = np.array([32768, 4096, 2**-16, 0], jnp.float8_e5m2)
-    mesh = jax.make_mesh((4,), ("a",), devices=jax.devices("cpu")[:4])
+    mesh = make_mesh((4,), jax.sharding.AxisType.Explicit)
     for terms in (x, np.pad(x, (0, 400))):  # the devices exchange terms, and then states
         assert float(jr.sum(jax.device_put(terms, jax.NamedSharding(mesh, jax.P("a"))))) == 40960
 

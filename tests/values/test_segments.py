@@ -9,8 +9,9 @@ import oracle
 import pytest
 from catalogue import assert_keeps_promise
 from derivatives import check_derivatives
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from meshes import make_mesh
 from numpy.testing import assert_allclose, assert_array_equal
 from oracle import assert_rounded, assert_same_bits, grouped
 
@@ -242,8 +243,8 @@ def test_gradient_of_take_is_exact():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=str)
-def test_sharded_data(cpu, kind):
-    mesh = Mesh(np.array(jax.devices("cpu")), ("a",), axis_types=(kind,))
+def test_sharded_data(kind):
+    mesh = make_mesh((8,), kind)
     x, ids = data.normal((64, 8)), make_ids("uniform", 64, 5)
 
     @jax.jit

@@ -201,7 +201,7 @@ struct Compiled {
   }
 
   // Returns the undecided lanes.
-  JR_INLINE static uint32_t emit(const State& state, const Options& options, const Targets& targets,
+  JR_INLINE static uint32_t emit(State& state, const Options& options, const Targets& targets,
                                  int group) {
     const int live = lesser_of(targets.lanes - group * kLanes, kLanes);
     const auto finished = R::finish(state, options, live);
@@ -222,7 +222,8 @@ struct Compiled {
     const Targets targets = shared_targets;
     uint32_t undecided = 0;
     for (int group = 0; group * kLanes < targets.lanes; ++group) {
-      undecided |= emit(load(states, group), options, targets, group);
+      State state = load(states, group);
+      undecided |= emit(state, options, targets, group);
     }
     return undecided != 0;
   }

@@ -10,7 +10,13 @@
 #include "cpu/runtime/float_environment.h"
 #include "cuda_runtime_api.h"
 
-thread_local Index threadIdx, blockIdx, gridDim;
+thread_local dim3 threadIdx, blockIdx, gridDim;
+
+void expect(bool condition, const char* fault) {
+  if (condition) return;
+  std::fprintf(stderr, "CUDA emulator: %s\n", fault);
+  std::abort();
+}
 
 namespace {
 
@@ -18,12 +24,6 @@ using jaxreduce::FloatEnvironment;
 
 constexpr int kMaxThreads = 1024;
 constexpr size_t kStackBytes = 65 << 10;  // not a power of two, to spread over the cache
-
-void expect(bool condition, const char* fault) {
-  if (condition) return;
-  std::fprintf(stderr, "CUDA emulator: %s\n", fault);
-  std::abort();
-}
 
 struct Fiber {
   jmp_buf resume;
@@ -75,7 +75,7 @@ void run_block(int threads) {
     scheduler->any[barrier % 2] = false;
     for (int turn = 0; turn < threads; ++turn) {
       // Odd blocks run backwards, so that a missing barrier shows whichever way data flows.
-      threadIdx.x = blockIdx.x % 2 ? threads - 1 - turn : turn;
+      threadIdx.x = (blockIdx.x + blockIdx.y) % 2 ? threads - 1 - turn : turn;
       step(fibers[threadIdx.x]);
     }
     for (int t = 0; t < threads; ++t) {
@@ -102,12 +102,6 @@ auto rounded_up(Operation operation) {
 }
 
 }  // namespace
-
-uint4 __ldg(const uint4* packet) {
-  const volatile uintptr_t address = reinterpret_cast<uintptr_t>(packet);
-  expect(address % 16 == 0, "a packet is misaligned");
-  return *packet;
-}
 
 float __fadd_ru(float a, float b) {
   const volatile float held = a;
@@ -138,14 +132,17 @@ uint32_t __shfl_xor_sync(uint32_t, uint32_t word, int lanes) {
 }
 
 cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread) {
-  if (config.gridDim < 1 || config.blockDim < 1 || config.blockDim > kMaxThreads) {
+  if (config.gridDim.x < 1 || config.gridDim.y < 1 || config.gridDim.y > 65535 ||
+      config.blockDim < 1 || config.blockDim > kMaxThreads) {
     return cudaErrorInvalidConfiguration;
   }
   const FloatEnvironment environment(FloatEnvironment::kNearest);
   if (!scheduler) scheduler = std::make_unique<Scheduler>();
   scheduler->kernel = &thread;
-  gridDim.x = config.gridDim;
+  gridDim = config.gridDim;
   // The device keeps no order among blocks, so this one is not the obvious one.
-  for (blockIdx.x = config.gridDim - 1; blockIdx.x >= 0; --blockIdx.x) run_block(config.blockDim);
+  for (blockIdx.y = gridDim.y; blockIdx.y-- > 0;) {
+    for (blockIdx.x = gridDim.x; blockIdx.x-- > 0;) run_block(config.blockDim);
+  }
   return cudaSuccess;
 }
