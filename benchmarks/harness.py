@@ -1,22 +1,21 @@
-"""Times contenders in turn, checks ours, and prints a table."""
+"""Times contenders in turn, and checks ours."""
 
 import ctypes
 import functools
 import importlib.util
 import math
 import os
-import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from tqdm import tqdm
+from tables import Timing
 
 ON_GPU = jax.default_backend() == "gpu"
 HAS_TORCH = importlib.util.find_spec("torch") is not None
@@ -28,7 +27,7 @@ class Contest:
 
     size: int  # bytes of input
     contenders: dict[str, Callable[[], Any]]
-    expected: Any
+    expected: Any  # None if there is no quick way to know
     tolerance: float
     note: str = ""
 
@@ -76,10 +75,13 @@ def with_torch(function: Callable[..., Any], x: jax.Array) -> Callable[[], Any]:
 
 
 def _check(label: str, actual: Any, contest: Contest) -> None:
+    if contest.expected is None:
+        return
     for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(contest.expected), strict=True):
-        wanted = np.asarray(wanted, np.float64)
+        wide = np.complex128 if np.iscomplexobj(wanted) else np.float64
+        wanted = np.asarray(wanted, wide)
         slack = contest.tolerance * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-        got = np.asarray(got, np.float64).reshape(wanted.shape)
+        got = np.asarray(got, wide).reshape(wanted.shape)
         if not np.allclose(got, wanted, 0, slack, equal_nan=True):
             raise AssertionError(f"{label}: our result is wrong")
 
@@ -102,23 +104,9 @@ def best_times(label: str, contest: Contest, rounds: int) -> dict[str, float]:
     return best
 
 
-def report(title: str, cells: Sequence[Cell], rounds: int) -> None:
-    """Prints our GB/s and time, and our speed as a multiple of each other contender's."""
-    rows: list[tuple[str, float, float, dict[str, float]]] = []
-    for label, prepare in tqdm(cells, title, leave=False):
-        contest = prepare()
-        (_, ours), *others = best_times(label, contest, rounds).items()
-        label = f"{label}: {contest.note}" if contest.note else label
-        rows.append((label, contest.size / ours / 1e9, ours, {n: t / ours for n, t in others}))
-    rivals = list(dict.fromkeys(name for row in rows for name in row[3]))
-    table = [[title, "GB/s", "ms", *(f"× {name}" for name in rivals)], ["---"] * (3 + len(rivals))]
-    for label, speed, seconds, ratios in rows:
-        columns = [f"{ratios[name]:.2f}" if name in ratios else "" for name in rivals]
-        table.append([label, f"{speed:.1f}", f"{seconds * 1e3:.3g}", *columns])
-    for label, summary in (("geometric mean", statistics.geometric_mean), ("least", min)):
-        found = [summary([row[3][name] for row in rows if name in row[3]]) for name in rivals]
-        table.append([f"**{label}**", "", "", *(f"{ratio:.2f}" for ratio in found)])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for line in table:
-        print("|", " | ".join(map(str.ljust, line, widths)), "|")
-    print(flush=True)
+def measure(cell: Cell, rounds: int) -> Timing:
+    label, prepare = cell
+    contest = prepare()
+    (_, ours), *others = best_times(label, contest, rounds).items()
+    label = f"{label}: {contest.note}" if contest.note else label
+    return Timing(label, contest.size, ours, {name: seconds / ours for name, seconds in others})

@@ -59,10 +59,13 @@ def _shift(noise: jax.Array, offset: float, scale: float, dtype: Any) -> jax.Arr
     return (wide * (scale * 1.000001) + offset).astype(dtype)  # the odd factor fills every bit
 
 
-def normal(shape: Sequence[int], dtype: Any, offset: float = 0, scale: float = 1) -> jax.Array:
+def host_noise(shape: Sequence[int]) -> np.ndarray:
     count = math.prod(shape)
-    noise = _noise(1 << (count - 1).bit_length())[:count].reshape(shape)
-    return _shift(noise, float(offset), float(scale), jnp.dtype(dtype))
+    return _noise(1 << max((count - 1).bit_length(), 24))[:count].reshape(shape)
+
+
+def normal(shape: Sequence[int], dtype: Any, offset: float = 0, scale: float = 1) -> jax.Array:
+    return _shift(host_noise(shape), float(offset), float(scale), jnp.dtype(dtype))
 
 
 def tolerance(dtype: Any) -> float:
@@ -198,22 +201,3 @@ def scaling(size: int, peers: bool) -> Iterator[Cell]:
     for scaled in (size // 2, size * 5):
         for label, prepare in grid(["sum"], LONG, np.float32, scaled, False):
             yield f"{label}, {scaled >> 20} MiB", prepare
-
-
-def sweep(size: int, peers: bool) -> Iterator[Cell]:
-    """Random functions, shapes, axes and dtypes, from 1 KiB up."""
-    rng = np.random.default_rng(0)
-
-    def prepare(name: str, shape: tuple[int, ...], axis: Any, dtype: str) -> Contest:
-        spread = {"int32": 100, "bfloat16": 0.1, "float16": 0.1}.get(dtype, 1e-3)
-        return contest(name, normal(shape, dtype, name == "prod", spread), axis, False)
-
-    for _ in range(300):
-        dtype = rng.choice(["float32", "float32", "bfloat16", "float16", "float64", "int32"])
-        names = ("sum", "max", "argmax") if dtype == "int32" else (*CORE, "mean", "var", "argmax")
-        name, rank = rng.choice(names), rng.integers(1, 5)
-        count = 2 ** rng.uniform(10, math.log2(size)) / jnp.dtype(dtype).itemsize
-        shape = tuple(max(2, round(count**share)) for share in rng.dirichlet(np.ones(rank)))
-        axes = rng.choice(rank, 1 if name == "argmax" else rng.integers(1, rank + 1), replace=False)
-        axis = int(axes[0]) if len(axes) == 1 else tuple(sorted(axes.tolist()))
-        yield f"{dtype} {name} {shape} {axis}", functools.partial(prepare, name, shape, axis, dtype)

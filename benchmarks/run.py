@@ -3,13 +3,16 @@
 import argparse
 import re
 
+import awkward
 import eager
 import fused
 import jax
 import reductions
 import segments
 import sharded
-from harness import ON_GPU, report
+import sweep
+import tables
+from harness import ON_GPU, measure
 
 SUITES = {
     suite.__name__: suite
@@ -21,7 +24,8 @@ SUITES = {
         reductions.small,
         eager.eager,
         reductions.scaling,
-        reductions.sweep,
+        awkward.awkward,
+        sweep.sweep,
         fused.fused,
         fused.masked,
         fused.softmaxes,
@@ -33,6 +37,7 @@ SUITES = {
         sharded.sharded,
     )
 }
+FIXED_SIZES = ("small", "eager", "awkward", "sharded")
 
 
 def main() -> None:
@@ -46,6 +51,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="timings of each contender")
     parser.add_argument("--only", default="", help="a regular expression that selects cells")
     parser.add_argument("--no-peers", action="store_true", help="leave out PyTorch and NumPy")
+    parser.add_argument(
+        "--update-manual", action="store_true", help="put the tables into docs/performance.md"
+    )
     options = parser.parse_args()
     names = list(SUITES) if options.suites == ["all"] else options.suites
     if unknown := set(names) - set(SUITES):
@@ -55,8 +63,17 @@ def main() -> None:
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {options.mib:g} MiB\n")
     for name in names:
         cells = SUITES[name](int(options.mib * 2**20), not options.no_peers)
-        if chosen := [cell for cell in cells if re.search(options.only, cell[0])]:
-            report(name, chosen, options.rounds)
+        timings = [
+            measure(cell, options.rounds) for cell in cells if re.search(options.only, cell[0])
+        ]
+        if not timings:
+            continue
+        print(tables.in_full(name, timings), tables.summary(timings), sep="\n", flush=True)
+        if options.update_manual:
+            title = f"`{name}`" + f", {options.mib:g} MiB" * (name not in FIXED_SIZES)
+            tables.update_manual(
+                name, f"{tables.in_brief(title, timings)}\n{tables.summary(timings)}"
+            )
 
 
 if __name__ == "__main__":

@@ -93,16 +93,24 @@ class SegmentDriver {
 
     driver_.launch(kernel, {.geometry = teams[0],
                             .rows = problem_.segments,
+                            .to = destination(),
                             .grouping = grouping_,
                             .longest = tiers.longest[0],
                             .group = group_for(kernel, teams[0])});
     for (int tier = 1; tier < tiers.count; ++tier)
-      launch(kernel, tiers.lists[tier], {teams[tier], 0});
+      launch(kernel, tiers.lists[tier], {teams[tier], 0, {}, destination()});
     run_pieces(kernel, tiers, Marks::kLeave, scratch);
-    if (kernel.slow()) run_pieces(*kernel.slow(), tiers, Marks::kOnly, scratch);
+    if (kernel.slow() && !destination().data)
+      run_pieces(*kernel.slow(), tiers, Marks::kOnly, scratch);
   }
 
  private:
+  // It is absent if results are wanted.
+  StateBuffer destination() const {
+    const StateExchange& exchange = problem_.columns.exchange;
+    return {exchange.states, 1, exchange.pitch};
+  }
+
   Geometry geometry(const Kernel& kernel, int64_t rows) const {
     Tuning tuning = tuning_;
     // Segments far above the mean are few. They get larger teams, for one line of columns each.
@@ -114,8 +122,8 @@ class SegmentDriver {
   // How many segments a thread of the first tier takes.
   int group_for(const Kernel& kernel, const Geometry& team) const {
     // The threads of a warp should be in few groups, since they end their segments at other times.
-    const bool is_sparse = kernel.has_sparse_kernel && team.packets == Packets::kAcross &&
-                           team.column_bits >= 3 &&
+    const bool is_sparse = kernel.has_sparse_kernel && !destination().data &&
+                           team.packets == Packets::kAcross && team.column_bits >= 3 &&
                            problem_.rows <= kSparseBatchDepth * problem_.segments;
     return is_sparse ? std::clamp<int64_t>(team.tiles(problem_.segments) / tuning_.enough_blocks, 1,
                                            kLargestGroup)
@@ -134,15 +142,16 @@ class SegmentDriver {
     const StateBuffer states{scratch.data(), tiers.pieces.capacity, kernel.state_bytes};
     const int64_t parts = states.parts / std::max<int64_t>(tiers.merges.capacity, 1);
     launch(kernel, tiers.pieces,
-           {geometry(kernel, tiers.longest[tiers.count - 1]), 0, {}, states, marks});
+           {.geometry = geometry(kernel, tiers.longest[tiers.count - 1]),
+            .rows = 0,
+            .to = states,
+            .marks = marks,
+            .of_pieces = true});
     // One segment may have all the pieces, unless there are columns enough to keep the card busy.
     const bool few_columns = problem_.width() < tuning_.enough_blocks;
     launch(kernel, tiers.merges,
-           {state_geometry(problem_.width(), few_columns ? states.parts : parts, tuning_),
-            0,
-            states,
-            {},
-            marks});
+           {state_geometry(problem_.width(), few_columns ? states.parts : parts, tuning_), 0,
+            states, destination(), marks});
   }
 
   const SegmentProblem& problem_;

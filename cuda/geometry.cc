@@ -98,8 +98,8 @@ Walk cut_runs(const Problem& problem, const Geometry& geometry, const BatchShape
 Geometry term_geometry(const Problem& problem, int64_t outputs, const BatchShapes& shapes,
                        int64_t max_splits, const Tuning& tuning) {
   const Plan& plan = problem.plan;
-  // A window of the outputs need not consist of whole rows.
-  const bool is_window = outputs != plan.kept.count;
+  // A window or a list of the outputs need not consist of whole rows.
+  const bool is_window = outputs != plan.kept.count || problem.exchange.list;
   Geometry g = arrange(problem, plan.reduced.last().size, plan.innermost_reduced,
                        {shapes.narrow, is_window ? shapes.narrow : shapes.wide}, tuning);
   if (is_window) set_rows(g, outputs);
@@ -146,8 +146,7 @@ Walk walk_for(const Problem& problem, const Geometry& geometry, const BatchShape
         batch.width == 1 ? 0 : plan.kept.last().stride[role] * geometry.spacing;
     const int bytes = size_of(operand.dtype);
     Walk::Reading& reading = walk.operands[role];
-    const bool as_is = bytes == size_of(input) && is_float(operand.dtype) == is_float(input) &&
-                       !problem.options.truth;
+    const bool as_is = is_stored_as(operand.dtype, input) && !problem.options.truth;
     const auto gap_before = [&](int term) {
       return (walk.distance(term, batch.packet) - walk.distance(term - 1, batch.packet)) *
              term_stride * bytes;

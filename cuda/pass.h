@@ -36,7 +36,8 @@ struct Pass {
   Grouping grouping = {};
   JobList jobs = {};
   uint32_t longest = 0;
-  int group = 1;  // more than one segment to a thread selects the kernel in sparse.cuh
+  bool of_pieces = false;  // a job has states of its own, and not those of its segment
+  int group = 1;           // more than one segment to a thread selects the kernel in sparse.cuh
 
   // The driver derives these from the above.
   int64_t bundles = 0;

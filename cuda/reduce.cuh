@@ -82,7 +82,8 @@ __device__ __forceinline__ bool run_bundle(const Problem& problem, const Pass& p
 
   if (share.outputs == 0 || member != 0) return false;
   if (!pass.to.data) return finish<R>(states, problem, pass, share);
-  const int64_t first = (blockIdx.y * pass.rows + share.row) * geometry.columns + share.column;
+  const int64_t first = pass.of_pieces ? share.row * geometry.columns + share.column
+                                       : blockIdx.y * pass.rows * geometry.columns + share.result;
   JR_UNROLL
   for (int i = 0; i < Shape::kWidth; ++i) {
     if (i < share.outputs) store_state(pass.to, first + i * geometry.spacing, states[i]);

@@ -30,7 +30,7 @@ struct alignas(kCount * sizeof(T)) Packet {
 template <class T, int kWidth>
 __device__ __forceinline__ void store_results(const ResultBuffer& result, const Geometry& geometry,
                                               const Share& share, Packet<T, kWidth> values) {
-  if (!stored_as<T>(result.dtype)) {
+  if (!is_stored_as(result.dtype, kDTypeOf<T>)) {
     JR_UNROLL
     for (int i = 0; i < kWidth; ++i) {
       if (i < share.outputs)

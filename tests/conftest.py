@@ -119,12 +119,12 @@ def pytest_generate_tests(metafunc):
 def kernels(request, x64):
     """Runs a test with x64 on, once for each instruction set, and checks that a kernel ran."""
     if request.param == "cuda":
-        yield  # a stand-in for the kernels would have warned, and that is an error here
+        yield "cuda"  # a stand-in for the kernels would have warned, and that is an error here
         return
     before = _cpu.instruction_set()
     _cpu.use_instruction_set(request.param)
     calls = _cpu.counters()["calls"]
-    yield
+    yield request.param
     _cpu.use_instruction_set(before)
     assert _cpu.counters()["calls"] > calls
 

@@ -89,10 +89,9 @@ inline constexpr DType kDTypeOf = std::is_same_v<T, float>    ? DType::kF32
                                   : sizeof(T) == 4            ? DType::kI32
                                                               : DType::kI64;
 
-// Whether memory of `dtype` can be used as T with no conversion.
-template <class T>
-JR_INLINE constexpr bool stored_as(DType dtype) {
-  return size_of(dtype) == sizeof(T) && is_float(dtype) == kIsFloat<T>;
+// Whether memory of one dtype can be used as a reducer's type with no conversion.
+JR_INLINE constexpr bool is_stored_as(DType stored, DType wanted) {
+  return size_of(stored) == size_of(wanted) && is_float(stored) == is_float(wanted);
 }
 
 template <class T>

@@ -32,6 +32,7 @@ struct Options {
   FloatFormat format = format_of(DType::kF64);  // of the first result
   double ddof = 0;
   double elements_per_term = 1;  // a half where both parts of a complex element are terms
+  bool of_booleans = false;      // every term is 0 or 1
   int results = 1;               // how many of the outputs are stored
 };
 
@@ -58,7 +59,9 @@ struct StateExchange {
   int64_t parts = 0;
   int64_t count = 0;
   int64_t pitch = 0;
-  const int32_t* window = nullptr;  // kPartial emits `count` outputs from count * *window on
+  const int32_t* window = nullptr;  // kPartial emits `count` outputs from count * *window on,
+  const int32_t* list = nullptr;    // or else these; one that does not exist has no terms
+  int64_t first = 0;                // the output, or the entry of the list, whose state comes first
   uint8_t* undecided = nullptr;     // kCombine flags the outputs that need the slow path
 
   // The window's first output, or `outputs` if it has none.

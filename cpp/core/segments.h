@@ -1,6 +1,8 @@
 // A checked call that reduces rows by segment id.
 #pragma once
 
+#include <string_view>
+
 #include "core/problem.h"
 
 namespace jaxreduce {
@@ -23,6 +25,7 @@ struct SegmentProblem {
   Operand ids;  // any integers; a row whose id is negative or too large is dropped
   int64_t rows;
   int64_t segments;
+  std::string_view op;       // the name of the kernel
   bool said_sorted = false;  // by the caller, who may be wrong
 
   JR_INLINE int64_t width() const { return columns.plan.kept.count; }  // outputs of one segment

@@ -28,7 +28,7 @@ class Backend final : Threads {
   }
 
   void run(const SegmentProblem& problem, const Signature& reducer) {
-    run_segments(problem, static_cast<const Kernel&>(reducer), *set_.staging, *this);
+    run_segments(problem, static_cast<const Kernel&>(reducer), set_, *this);
   }
 
  private:
@@ -83,6 +83,8 @@ NB_MODULE(_cpu, module) {
     totals["calls"] = counters.calls.load();
     totals["tasks"] = counters.tasks.load();
     totals["redone"] = counters.redone.load();
+    totals["tables"] = counters.tables.load();
+    totals["stopped"] = counters.stopped.load();
     totals["largest_heap"] = counters.largest_heap.exchange(0);  // since the last look
     return totals;
   });

@@ -33,11 +33,13 @@ DType real_dtype(ffi::DataType type) {
   }
 }
 
-const Signature& find_reducer(const Registry& registry, std::string_view op, Problem& problem) {
-  const Reduction* reduction = registry.find(op);
+const Signature& find_reducer(const Registry& registry, const Call& call, Problem& problem) {
+  const Reduction* reduction = registry.find(call.op);
   require(reduction, "there is no such reduction");
   problem.options = reduction->options;
-  return *reduction->reducer;
+  if (!(call.flags & kUseSlowPath)) return *reduction->reducer;
+  require(reduction->reducer->slow_path, "this reduction has no slow path");
+  return *reduction->reducer->slow_path;
 }
 
 Operand read_terms(const Buffer& buffer, const Signature& reducer, const Options& options) {
@@ -170,6 +172,7 @@ void read_first(const Buffer& first, const Signature& reducer, Problem& problem)
   require(first.complex ? mode != Complex::kRejected : mode != Complex::kAsPair,
           "the operand must be complex for a complex reduction, and real for a real one");
   problem.operands[kFirst] = read_terms(first, reducer, problem.options);
+  problem.options.of_booleans = first.dtype == DType::kBool;
   if (first.complex && mode == Complex::kBothParts) problem.options.elements_per_term = 0.5;
   if (mode == Complex::kAsPair && first.size > 0) {
     problem.operands[kSecond] = {first.data + size_of(first.dtype), first.dtype, first.size - 1};
@@ -218,6 +221,12 @@ void read_states(const Buffer& states, const Signature& reducer, StateExchange& 
   exchange = {states.data, states.shape[0], states.shape[1], states.shape[2] * 4};
 }
 
+void read_emitted_states(const Call& call, const Signature& reducer, StateExchange& exchange) {
+  require(call.ret_count == 1, "the number of results is wrong");
+  read_states(result(call.rets, 0), reducer, exchange);
+  require(exchange.parts == 1, "the states must be of one part");
+}
+
 }  // namespace
 
 Buffer::Buffer(const ffi::AnyBuffer& buffer)
@@ -248,22 +257,20 @@ void read_attributes(const ffi::Dictionary& attributes, Call& call) {
   read_optional_attributes(attributes, 5, call);
 }
 
-void read_segment_attributes(const ffi::Dictionary& attributes, Call& call) {
+void read_segment_attributes(const ffi::Dictionary& attributes, Stage stage, Call& call) {
+  const bool has_slow = stage == Stage::kPartial;
+  if (has_slow && attribute<bool>(attributes, "slow")) call.flags = kUseSlowPath;
   call.op = attribute<std::string_view>(attributes, "op");
   const bool has_sorted = attributes.size() > 1 && attributes.contains("sorted");
   call.sorted = has_sorted && attribute<bool>(attributes, "sorted");
-  read_optional_attributes(attributes, 1 + has_sorted, call);
+  read_optional_attributes(attributes, 1 + has_slow + has_sorted, call);
 }
 
 const Signature& decode(const Call& call, Stage stage, const Registry& registry, Problem& problem) {
   require((call.flags & ~(kHasMask | kHasInitial | kSkipNan | kUseSlowPath)) == 0,
           "flags has unknown bits");
   require(std::isfinite(call.ddof), "ddof must be finite");
-  const Signature* reducer = &find_reducer(registry, call.op, problem);
-  if (call.flags & kUseSlowPath) {
-    reducer = reducer->slow_path;
-    require(reducer, "this reduction has no slow path");
-  }
+  const Signature* reducer = &find_reducer(registry, call, problem);
   problem.stage = stage;
   problem.options.ddof = call.ddof;
 
@@ -285,11 +292,12 @@ const Signature& decode(const Call& call, Stage stage, const Registry& registry,
 
   if (stage == Stage::kPartial) {
     const Buffer window = argument(call.args, next++);
-    require(window.dtype == DType::kI32 && window.size == 1, "the window must be one int32");
-    require(results == 1, "the number of results is wrong");
-    read_states(result(call.rets, 0), *reducer, problem.exchange);
-    require(problem.exchange.parts == 1, "the states must be of one part");
-    problem.exchange.window = reinterpret_cast<const int32_t*>(window.data);
+    read_emitted_states(call, *reducer, problem.exchange);
+    require(
+        window.dtype == DType::kI32 && (window.size == 1 || window.size == problem.exchange.count),
+        "the window must be one int32, or one for each state");
+    (window.size == 1 ? problem.exchange.window : problem.exchange.list) =
+        reinterpret_cast<const int32_t*>(window.data);
   } else {
     if (call.flags & kHasInitial) read_initial(argument(call.args, next++), *reducer, problem);
     read_results(call, results, problem.plan.kept.count, *reducer, problem);
@@ -298,10 +306,10 @@ const Signature& decode(const Call& call, Stage stage, const Registry& registry,
   return *reducer;
 }
 
-const Signature& decode_segments(const Call& call, const Registry& registry,
+const Signature& decode_segments(const Call& call, Stage stage, const Registry& registry,
                                  SegmentProblem& problem) {
   Problem& columns = problem.columns;
-  const Signature& reducer = find_reducer(registry, call.op, columns);
+  const Signature& reducer = find_reducer(registry, call, columns);
   const Buffer data = argument(call.args, 0), ids = argument(call.args, 1);
   const Buffer first = result(call.rets, 0);
   const bool pair = columns.options.complex == Complex::kAsPair;
@@ -309,16 +317,17 @@ const Signature& decode_segments(const Call& call, const Registry& registry,
               !(data.complex && columns.options.complex == Complex::kBothParts) &&
               !reducer.positional,
           "this reduction has no segment form");
-  require(data.shape.size() == 2 && first.shape.size() == 2 && first.shape[1] == data.shape[1],
+  const bool partial = stage == Stage::kPartial;
+  require(data.shape.size() == 2 &&
+              (partial || (first.shape.size() == 2 && first.shape[1] == data.shape[1])),
           "the data and the results must be matrices of one width");
   require(!is_float(ids.dtype) && ids.size == data.shape[0],
           "there must be an integer id for each row");
-  require(std::max(ids.size, first.shape[0]) <= kMaxSegmentRows,
-          "there are too many rows or segments");
   read_first(data, reducer, columns);
   problem.ids = {ids.data, ids.dtype, ids.size};
   problem.rows = ids.size;
-  problem.segments = first.shape[0];
+  problem.op = call.op;
+  columns.stage = stage;
   problem.said_sorted = call.sorted;
   columns.by_segment = true;
 
@@ -327,9 +336,18 @@ const Signature& decode_segments(const Call& call, const Registry& registry,
   columns.plan.kept = {1, width, {{width, stride}}};
   columns.plan.reduced = {1, problem.rows, {{problem.rows, stride * width}}};
   columns.plan.innermost_reduced = false;
-  require(call.arg_count <= 3, "there are too many arguments");
-  if (call.arg_count == 3) read_initial(argument(call.args, 2), reducer, columns);
-  read_results(call, call.ret_count, problem.outputs(), reducer, columns);
+  require(call.arg_count <= (partial ? 2 : 3), "there are too many arguments");
+  if (partial) {
+    read_emitted_states(call, reducer, columns.exchange);
+    problem.segments = columns.exchange.count / std::max<int64_t>(width, 1);
+    require(problem.outputs() == columns.exchange.count, "there must be states for whole segments");
+  } else {
+    problem.segments = first.shape[0];
+    if (call.arg_count == 3) read_initial(argument(call.args, 2), reducer, columns);
+    read_results(call, call.ret_count, problem.outputs(), reducer, columns);
+  }
+  require(std::max(problem.rows, problem.segments) <= kMaxSegmentRows,
+          "there are too many rows or segments");
   return reducer;
 }
 

@@ -15,7 +15,7 @@ namespace ffi = xla::ffi;
 // The bits of the `flags` attribute.
 enum Flag : int32_t { kHasMask = 1, kHasInitial = 2, kSkipNan = 4, kUseSlowPath = 8 };
 
-// The attributes and buffers of a call. The segment target has no axes, orders, flags or ddof.
+// The attributes and buffers of a call. The segment targets have no axes, orders or ddof.
 struct Call {
   ffi::RemainingArgs args;
   ffi::RemainingRets rets;
@@ -51,11 +51,11 @@ Buffer result(const ffi::RemainingRets& rets, size_t index);
 
 // All of these throw std::invalid_argument.
 void read_attributes(const ffi::Dictionary& attributes, Call& call);
-void read_segment_attributes(const ffi::Dictionary& attributes, Call& call);
+void read_segment_attributes(const ffi::Dictionary& attributes, Stage stage, Call& call);
 
 // Both fill `problem` and return its reducer.
 const Signature& decode(const Call& call, Stage stage, const Registry& registry, Problem& problem);
-const Signature& decode_segments(const Call& call, const Registry& registry,
+const Signature& decode_segments(const Call& call, Stage stage, const Registry& registry,
                                  SegmentProblem& problem);
 
 }  // namespace jaxreduce

@@ -46,13 +46,16 @@ struct DenseTarget {
   }
 };
 
+template <Stage kStage>
 struct SegmentTarget {
-  static constexpr auto read = read_segment_attributes;
+  static void read(const ffi::Dictionary& attributes, Call& call) {
+    read_segment_attributes(attributes, kStage, call);
+  }
 
   template <class Backend>
   static void run(const Call& call, Backend backend) {
     SegmentProblem problem;
-    backend.run(problem, decode_segments(call, backend.registry(), problem));
+    backend.run(problem, decode_segments(call, kStage, backend.registry(), problem));
   }
 };
 
@@ -87,7 +90,8 @@ Handlers common_handlers() {
   return {{"jaxreduce_reduce_v1", handler<Backend, DenseTarget<Stage::kWhole>>},
           {"jaxreduce_partial_v1", handler<Backend, DenseTarget<Stage::kPartial>>},
           {"jaxreduce_combine_v1", handler<Backend, DenseTarget<Stage::kCombine>>},
-          {"jaxreduce_segment_v1", handler<Backend, SegmentTarget>}};
+          {"jaxreduce_segment_v1", handler<Backend, SegmentTarget<Stage::kWhole>>},
+          {"jaxreduce_segment_partial_v1", handler<Backend, SegmentTarget<Stage::kPartial>>}};
 }
 
 inline void define_handlers(nanobind::module_& module, const Handlers& handlers) {

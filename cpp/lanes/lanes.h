@@ -13,6 +13,7 @@ template <class T>
 using Lanes = Vec<T>;
 #else
 inline constexpr int kLanes = 1;
+inline constexpr bool kEmbedsRounding = false;  // on a host
 template <class T>
 using Lanes = T;
 #endif

@@ -266,7 +266,7 @@ JR_INLINE Register<T> sqrt(Register<T> x) {
 #endif
 }
 
-#if JR_VECTOR_BYTES >= 32 || defined(__aarch64__)
+#if defined(__FMA__) || defined(__aarch64__)
 inline constexpr bool kHasFma = true;
 #else
 inline constexpr bool kHasFma = false;
@@ -274,7 +274,7 @@ inline constexpr bool kHasFma = false;
 
 template <class T>
 JR_INLINE Register<T> fma(Register<T> a, Register<T> b, Register<T> c) {
-#if JR_VECTOR_BYTES >= 32
+#ifdef __FMA__
   if constexpr (sizeof(T) == 4) return JR_X86(fmadd_ps)(a, b, c);
   if constexpr (sizeof(T) == 8) return JR_X86(fmadd_pd)(a, b, c);
 #elif defined(__aarch64__)

@@ -74,9 +74,19 @@ JR_INLINE void set_lane(T& x, int, Like<T> value) {
 
 // The operand of greater magnitude, then the other.
 JR_INLINE void order_by_magnitude(double a, double b, double& large, double& small) {
+#ifdef __CUDACC__
   const bool swap = fabs(a) < fabs(b);
   large = swap ? b : a;
   small = swap ? a : b;
+#else
+  // A host compiler would make a branch of that, which no processor can predict.
+  using Pair = double __attribute__((vector_size(16)));
+  using Bits = int64_t __attribute__((vector_size(16)));
+  const Bits x = Bits(Pair{a, a}), y = Bits(Pair{b, b});
+  const Bits swap = (x ^ y) & (Pair(x & INT64_MAX) < Pair(y & INT64_MAX));
+  large = Pair(x ^ swap)[0];
+  small = Pair(y ^ swap)[0];
+#endif
 }
 
 // Rounded toward +infinity. On a host the caller sets that mode: see Reducer::kRoundsUp.

@@ -62,11 +62,12 @@ template <class Term>
 struct ExactSum : ExactReducer<Term> {
   using Output = ExactOutput<Term>;
   using SlowPath = FixedSum<Term>;
-  static constexpr bool kIsPlainSum = std::is_same_v<Term, Value<typename Term::Input>>;
   static constexpr bool kRoundsUp = true;
 
   struct State {
     std::conditional_t<Term::kNarrow, NarrowBounds, WideBounds> sum;
+    // A double's bounds cannot tell an infinite term from an overflow. So such terms, and NaN, are
+    // added to the count, which is then the result.
     F64 count;
   };
 
@@ -76,7 +77,7 @@ struct ExactSum : ExactReducer<Term> {
   JR_INLINE static void fold(State& state, const Block& block,
                              [[maybe_unused]] const Options& options) {
     if constexpr (std::is_same_v<Term, Value<float>>) {
-      if (options.format.precision <= 11) return fold_coarsely(state, block);
+      if (block.size() > 1 && options.format.precision <= 11) return fold_coarsely(state, block);
     }
     state.count = state.count + block.for_each([&](int i) JR_LAMBDA {
       const Parts term = Term::read(block, i);
@@ -87,6 +88,9 @@ struct ExactSum : ExactReducer<Term> {
         if constexpr (Term::kForm == Form::kSum) state.sum.add(term.b);
       }
     });
+    if constexpr (kCountsSpecials) {
+      if (!all_of(is_finite(state.sum.head) | is_nan(state.count))) count_specials(state, block);
+    }
   }
 
   JR_INLINE static void merge(State& state, const State& other) {
@@ -94,12 +98,22 @@ struct ExactSum : ExactReducer<Term> {
     state.count = state.count + other.count;
   }
 
+  JR_INLINE static auto settled(const State& state, const Options&)
+    requires std::is_same_v<typename Term::Input, double>
+  {
+    return is_nan(state.count);
+  }
+
   JR_INLINE static auto finish(const State& state, const Options& options, int) {
     auto enclosure = state.sum.enclosure();
     if (options.divide)
       enclosure = enclosure.divided_by(greater_of(state.count, F64(options.empty_is_zero)));
     if (options.root) enclosure = enclosure.root();
-    const auto [value, certain] = enclosure.round(options.format);
+    auto [value, certain] = enclosure.round(options.format);
+    if constexpr (kCountsSpecials) {
+      value = select(is_finite(state.count), value, state.count);
+      certain = certain | !is_finite(state.count);
+    }
     Finished<Output, ExactSum::kOutputs> result{{value}, certain};
     if constexpr (Term::kHasUnit) {
       if (options.results == 1) return result;
@@ -107,11 +121,23 @@ struct ExactSum : ExactReducer<Term> {
       const auto unit = cast<Output>(unit_of_result(cast<double>(value), options.format));
       result = {{value, value, unit}};
       result.decided = certain & ((unit == Output(1)) | (value == Output(0)));
+      if constexpr (kCountsSpecials) result.decided = result.decided | !is_finite(state.count);
     }
     return result;
   }
 
  private:
+  static constexpr bool kCountsSpecials = std::is_same_v<typename Term::Input, double>;
+
+  template <class Block>
+  JR_INLINE static void count_specials(State& state, const Block& block) {
+    block.peek_each([&](int i) JR_LAMBDA {
+      const auto [a, b] = Term::read(block, i);
+      const F64 term = Term::kForm == Form::kProduct ? a * b : a;
+      state.count = select(is_finite(a) & is_finite(b), state.count, state.count + term);
+    });
+  }
+
   // For a result in half precision, floats bound short runs tightly enough, at half the cost.
   template <class Block>
   JR_INLINE static void fold_coarsely(State& state, const Block& block) {

@@ -49,7 +49,10 @@ struct ScaledExponentials {
     const V nothing(-Float<T>::kInfinity);
     const auto nonzero = total.head != T(0);
     const V value = select(nonzero, (peak + log.whole) + log.fraction, nothing);
-    return {{select(is_finite(peak), value, peak), peak, total.head,
+    // A lone term is its own result, even if it is subnormal and sums are flushed.
+    const auto adds =
+        is_finite(peak) & ((log.whole + log.fraction != T(0)) | !nonzero | (peak == T(0)));
+    return {{select(adds, value, peak), peak, total.head,
              select(nonzero, log.whole + log.fraction, nothing)}};
   }
 
@@ -66,6 +69,7 @@ struct LogSumExp : Reducer<T> {
   static constexpr int kOutputs = 4;
   static constexpr const char* kOutputNames = "value peak scaled_sum log_sum";
   static constexpr int kMinBlock = 16;
+  static constexpr bool kMayFlush = true;
   using V = Lanes<T>;
   using State = ScaledExponentials<T>;
 

@@ -14,10 +14,10 @@ JR_INLINE F64 assemble(F64 mantissa, F64 exponent) {
 struct NarrowProduct : Reducer<float, double> {
   static constexpr int kOutputs = 3;
   static constexpr const char* kOutputNames = "value mantissa exponent";
-  // So many floats, subnormal or huge, multiply to a normal double.
+  // So many floats, subnormal or huge, multiply to a normal double, with 2^100 to spare.
   static constexpr int kRun = 6;
 
-  using State = Split<F64>;
+  using State = Split<F64>;  // whose mantissa may drift, until a merge
 
   JR_INLINE static State identity() { return {F64(1), F64(0)}; }
 
@@ -26,7 +26,9 @@ struct NarrowProduct : Reducer<float, double> {
     block.template for_each_run<kRun>([&](const auto& run) JR_LAMBDA {
       F64 product(1);
       run.for_each([&](int i) JR_LAMBDA { product = product * run.wide(i, 1); });
-      merge(state, {product, F64(0)});
+      state.mantissa = state.mantissa * product;
+      const F64 size = magnitude(state.mantissa);
+      if (!all_of((size > 0x1p-100) & (size < 0x1p100))) merge(state, identity());
     });
   }
 
@@ -35,7 +37,8 @@ struct NarrowProduct : Reducer<float, double> {
     state = {product.mantissa, state.exponent + (other.exponent + product.exponent)};
   }
 
-  JR_INLINE static Finished<float, 3> finish(const State& state, const Options&, int) {
+  JR_INLINE static Finished<float, 3> finish(State state, const Options&, int) {
+    merge(state, identity());
     // Beyond 2^±200 every float result is 0 or infinite.
     const F64 exponent = clamp(state.exponent, -200, 200);
     const F64 value = state.mantissa * exp2_of_shifted(exponent + Float<double>::kIntegerMagic);

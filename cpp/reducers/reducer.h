@@ -59,11 +59,11 @@ struct Reducer {
   static constexpr const char* kOutputNames = "value";
   // Whether the result depends on where the terms stand.
   static constexpr bool kPositional = false;
-  // Whether it is the exact sum of the elements themselves.
-  static constexpr bool kIsPlainSum = false;
   static constexpr int kLanesPerState = kLanes;
   // Whether fold and merge use add_up and its kin, for which a host must switch its rounding mode.
   static constexpr bool kRoundsUp = false;
+  // Whether subnormal results on the way may as well be 0. Some processors stall on them.
+  static constexpr bool kMayFlush = false;
   // The fewest terms over which the fixed cost of a fold does not matter.
   static constexpr int kMinBlock = 8;
 };
@@ -80,6 +80,11 @@ struct Unchanged {
 template <class R>
 inline constexpr bool kMergesInPlace =
     requires(typename R::State state) { R::merge(state, state, Unchanged{}); };
+
+// Whether `R::settled(state, options)` tells the lanes whose result no later term can change.
+template <class R>
+inline constexpr bool kSettles =
+    requires(typename R::State state) { R::settled(state, Options{}); };
 
 constexpr int count_words(const char* text) {
   return *text ? count_words(text + 1) + (*text == ' ') : 1;

@@ -96,6 +96,12 @@ struct ExtremePosition : Reducer<T, int64_t, int64_t> {
     state = {select(better, other.key, state.key), select(better, other.position, state.position)};
   }
 
+  JR_INLINE static auto settled(const State& state, const Options& options) {
+    const Key best = options.of_booleans ? Ranking<T>(options).key_of(Lanes<T>(!options.lowest))
+                                         : Key(Ranking<T>::kFirstPlace);
+    return state.key == cast<int64_t>(best);
+  }
+
   JR_INLINE static Finished<int64_t, 2> finish(const State& state, const Options&, int) {
     return {{reinterpret<int64_t>(state.position), state.key}};
   }
@@ -114,6 +120,8 @@ struct Logical : Reducer<int32_t> {
   }
 
   JR_INLINE static void merge(State& found, const State& other) { found = found | other; }
+
+  JR_INLINE static auto settled(const State& found, const Options&) { return found != 0; }
 
   JR_INLINE static Finished<int32_t, 1> finish(const State& found, const Options& options, int) {
     return {{found ^ int32_t{options.lowest}}};

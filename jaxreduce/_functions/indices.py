@@ -12,11 +12,12 @@ from jaxreduce import _compat
 from jaxreduce._functions import arguments
 from jaxreduce._functions.boundary import public
 from jaxreduce._kernels import dtypes
-from jaxreduce._lowering.specs import replicated
+from jaxreduce._lowering.ids import as_index
+from jaxreduce._lowering.specs import replicated, shard_rows_alike
 from jaxreduce._primitives.elementwise import (
     nan_where,
 )
-from jaxreduce._primitives.segments import as_index, look_up, wrapped
+from jaxreduce._primitives.segments import look_up, wrapped
 from jaxreduce._primitives.stand_ins import far_end
 
 
@@ -28,7 +29,7 @@ def clipped(ids: Array, size: Any) -> Array:
 def show_to_checkify(ids: Array, size: Any) -> None:
     """`checkify` finds bad indices only in JAX's own gathers. XLA drops this unused one."""
     if size != 0:
-        jnp.zeros(size, bool).at[ids].get(mode="clip", wrap_negative_indices=False)
+        jnp.zeros(size, bool).at[replicated(ids)].get(mode="clip", wrap_negative_indices=False)
 
 
 def _filled(rows: Array, missing: Array, fill_value: Any) -> Array:
@@ -63,10 +64,8 @@ def take(
     if mode not in (None, "fill", "clip", "wrap"):
         error = NotImplementedError if mode == "raise" else ValueError
         raise error(f"jr.take: `mode` is {mode!r}. Pass None, 'fill', 'clip' or 'wrap'.")
-    x, ids = (
-        replicated(arguments.array("take", a)),
-        replicated(arguments.integers("take", indices, "indices")),
-    )
+    x = replicated(arguments.array("take", a))
+    (ids,) = shard_rows_alike(arguments.integers("take", indices, "indices"))
     x, at = (x.ravel(), 0) if axis is None else (x, arguments.one_axis("take", axis, x.ndim))
     size, others = x.shape[at], x.shape[:at] + x.shape[at + 1 :]
     if size == 0 and ids.size != 0:

@@ -13,7 +13,7 @@ from jaxreduce._functions import arguments
 from jaxreduce._functions.boundary import public
 from jaxreduce._functions.indices import clipped, show_to_checkify
 from jaxreduce._kernels import dtypes
-from jaxreduce._lowering.specs import replicated
+from jaxreduce._lowering.specs import shard_rows_alike
 from jaxreduce._primitives import logical, softmax
 from jaxreduce._primitives.extremes import real_extreme
 from jaxreduce._primitives.groups import ById
@@ -116,8 +116,8 @@ def _reduce(
     out_sharding: Any,
 ) -> Array:
     operation, segments = _OPERATIONS[name], _segment_count(name, num_segments)
-    x = replicated(arguments.array(name, data, "data"))
-    ids = replicated(arguments.integers(name, segment_ids, "segment_ids"))
+    x = arguments.array(name, data, "data")
+    ids = arguments.integers(name, segment_ids, "segment_ids")
     trailing = x.shape[ids.ndim :]
     if ids.ndim == 0 or x.shape[: ids.ndim] not in (ids.shape, (), (1,) * ids.ndim):
         raise ValueError(
@@ -127,6 +127,7 @@ def _reduce(
     if dtypes.is_complex(x.dtype) and not operation.takes_complex:
         raise TypeError(f"jr.{name}: `data` is {x.dtype}, which has no order. Pass a real array.")
     x = broadcast(arguments.with_rank(x, ids.ndim + len(trailing)), ids.shape + trailing)
+    x, ids = shard_rows_alike(x, ids)
     show_to_checkify(ids, segments)
     if _scatter_mode(name, mode) == lax.GatherScatterMode.CLIP:
         ids = clipped(ids, segments)

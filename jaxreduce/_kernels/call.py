@@ -49,6 +49,9 @@ class Call(NamedTuple):
     # For x, y and the mask, its axes from the outermost in memory. With this, an operand that vmap
     # maps along another axis than the others is read where it lies.
     orders: tuple[Axes, ...] = ()
+    # If given, x is a matrix whose rows go to so many segments, and y is the column of their ids.
+    segments: Any = None
+    said_sorted: bool = False  # the ids ascend, unless the caller is wrong
 
     @property
     def dtype(self) -> DType:
@@ -72,7 +75,8 @@ class Call(NamedTuple):
         return self._replace(roles=roles)
 
     def result_shape(self, operands: Operands[Any]) -> Shape:
-        return tuple(1 if d in self.axes else size for d, size in enumerate(operands.shape()))
+        reduced = 1 if self.segments is None else self.segments
+        return tuple(reduced if d in self.axes else size for d, size in enumerate(operands.shape()))
 
     def _slots(self, name: str) -> list[int]:
         return [slot for slot, output in enumerate(self.kernel.outputs) if output == name]

@@ -13,6 +13,7 @@ from jaxreduce._kernels.call import Call, Operands, Shape
 
 REDUCE, PARTIAL = "jaxreduce_reduce_v1", "jaxreduce_partial_v1"
 COMBINE, SEGMENT = "jaxreduce_combine_v1", "jaxreduce_segment_v1"
+SEGMENT_PARTIAL = "jaxreduce_segment_partial_v1"
 HAS_MASK, HAS_INITIAL, SKIP_NAN, USE_SLOW_PATH = 1, 2, 4, 8
 
 
@@ -117,41 +118,50 @@ def _reduction(
 def reduce(platform: str, call: Call, operands: Operands[Array], slow: bool = False) -> list[Array]:
     """Terms to results. `slow` runs the slow path of an exact sum alone."""
     shape = call.result_shape(operands)
+    results = [(shape, dtype) for dtype in call.buffer_dtypes()]
+    if call.segments is not None:
+        return _by_segment(platform, SEGMENT, call, operands, results)
     if operands.initial is not None and math.prod(operands.initial.shape) != 1:
         operands = operands._replace(initial=jnp.broadcast_to(operands.initial, shape))
-    results = [(shape, dtype) for dtype in call.buffer_dtypes()]
     operands, ballast = _stretch_small(call, operands), needs_ballast(operands.shape())
     return _reduction(platform, REDUCE, call, operands, results, slow, ballast=ballast)
 
 
-def segment(
+def _by_segment(
     platform: str,
+    target: str,
     call: Call,
-    data: Array,
-    ids: Array,
-    initial: Array | None,
-    segments: Any,
-    said_sorted: bool,
+    operands: Operands[Array],
+    results: Sequence[tuple[Shape, Any]],
+    **attributes: Any,
 ) -> list[Array]:
-    """Data [rows, width] and ids [rows] to results [segments, width]."""
-    rows, width = data.shape
+    (rows, width), arguments = operands.x.shape, operands.present()
     # Keys and rows twice over for the sort, its temporaries, the starts, and states of pieces.
-    scratch = 20 * rows + 4 * segments + 4096 * width + (1 << 20)
-    results = [((segments, width), dtype) for dtype in call.buffer_dtypes()]
-    arguments = [data, ids] if initial is None else [data, ids, initial]
-    ballast = needs_ballast((rows + segments, width))
-    options = _kernel_attributes(call) | ({"sorted": True} if said_sorted else {})
-    return custom_call(platform, SEGMENT, results, arguments, scratch, ballast, **options)
+    scratch = 20 * rows + 4 * call.segments + 4096 * width + (1 << 20)
+    ballast = needs_ballast((rows + call.segments, width))
+    attributes |= _kernel_attributes(call) | ({"sorted": True} if call.said_sorted else {})
+    return custom_call(platform, target, results, arguments, scratch, ballast, **attributes)
 
 
 def partial(
-    platform: str, call: Call, operands: Operands[Array], count: Any, window: Any, slow: bool
+    platform: str,
+    call: Call,
+    operands: Operands[Array],
+    count: Any,
+    listed: Array | None,
+    slow: bool,
 ) -> Array:
-    """The unfinished states of `count` outputs, from `count * window` on: [1, count, words]."""
+    """The unfinished states of the first `count` outputs, or the listed ones: [1, count, words].
+
+    With segments, `count` is that of the states of them all, and there is no list.
+    """
     state_bytes = call.kernel.slow_state_bytes if slow else call.kernel.state_bytes
     states = [((1, count, (state_bytes + 7) // 8 * 2), np.uint32)]
-    operands, place = operands._replace(initial=None), [jnp.asarray(window, np.int32)]
-    return _reduction(platform, PARTIAL, call, operands, states, slow, place)[0]
+    operands = operands._replace(initial=None)
+    if call.segments is not None:
+        return _by_segment(platform, SEGMENT_PARTIAL, call, operands, states, slow=slow)[0]
+    window = [jnp.zeros((), np.int32) if listed is None else listed]
+    return _reduction(platform, PARTIAL, call, operands, states, slow, window)[0]
 
 
 def combine(

@@ -6,7 +6,6 @@ process. XLA's partitioner hands it back with the shardings, and gets the progra
 
 import functools
 import json
-import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +27,7 @@ from jaxreduce._lowering.pin import pin_p
 
 PLACEHOLDER = "jaxreduce_partitioned"
 # The compilation cache keys on the description. Raise this when the program for a device changes.
-REVISION = 1
+REVISION = 2
 
 
 def _describe(platform: str, axes: Axes, call: Call | None) -> str:
@@ -109,23 +108,28 @@ def applies(ctx: Any) -> bool:
             RuntimeWarning,
             stacklevel=2,
         )
-    return bool(_hook) and math.prod(jnp.broadcast_shapes(*(a.shape for a in ctx.avals_in))) > 1
+    sizes = [aval.size for aval in ctx.avals_in]
+    return bool(_hook) and min(sizes) > 0 and max(sizes) > 1
 
 
 def _sharding_rule(axes: Axes, operands: Sequence[Shape], results: Sequence[Shape]) -> Any:
-    """For Shardy: a factor for each dimension, and another wherever an array has size 1."""
+    """For Shardy: a factor for each dimension, and another wherever an array has its own size."""
     whole = jnp.broadcast_shapes(*operands)
     sizes = [size for size in whole if size != 1]
     shared = {d: factor for factor, d in enumerate(d for d, n in enumerate(whole) if n != 1)}
 
-    def mapping(shape: Shape) -> Any:
+    def mapping(shape: Shape, reduced: Axes = ()) -> Any:
         factors = []
         for d, size in enumerate(shape):
-            factors.append(len(sizes) if size == 1 else shared[d])
-            sizes.extend([1] * (size == 1))
+            own = size == 1 or d in reduced
+            factors.append(len(sizes) if own else shared[d])
+            sizes.extend([size] * own)
         return sdy.TensorMappingAttr.get([sdy.DimMappingAttr.get([factor]) for factor in factors])
 
-    operand_mappings, result_mappings = [*map(mapping, operands)], [*map(mapping, results)]
+    operand_mappings, result_mappings = (
+        [*map(mapping, operands)],
+        [mapping(x, axes) for x in results],
+    )
     return sdy.OpShardingRuleAttr.get(
         factor_sizes=sizes,
         operand_mappings=operand_mappings,

@@ -1,12 +1,12 @@
 """One reduction over the terms that several devices hold. This runs on each of them.
 
-They exchange unfinished states, or the terms themselves where those are smaller. The exchange of
-states keeps to operations that lower inline: inside shard_map, JAX cannot refine the symbolic
-shapes of a function call.
+They exchange unfinished states, or the terms themselves where those are smaller. Each device
+finishes a share of the outputs, so what it receives does not grow with the number of devices. The
+exchange of states along axes broadcasts no constant, so that it can be exported: see ids.py.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,11 +15,15 @@ from jax import Array, lax
 
 from jaxreduce._kernels import dtypes, ffi
 from jaxreduce._kernels.call import Call, Operands
+from jaxreduce._lowering.ids import as_index, filled, first_set, rows_at, with_rows
 
 Names = tuple[Any, ...]
 
-# Slow-path states are wide, and XLA reserves their memory even if no output needs them.
-SLOW_BATCH = 256
+# Up to this many bytes of states, every device gets them all. That takes one collective, not three.
+FEW_STATE_BYTES = 8192
+# Slow-path states are wide, and XLA reserves their memory even if no output needs them. So they are
+# made for some outputs at a time: for an eighth of them, and for at least this many.
+SLOW_ROUNDS, LEAST_SLOW_BATCH = 8, 256
 
 
 def reduce(
@@ -36,6 +40,9 @@ def reduce(
     if call.kernel.positional:
         return [_global_position(platform, call, operands, split, sizes, names)]
 
+    if call.segments is not None:
+        return _by_segment(platform, call, operands, names)
+
     shape = call.result_shape(operands)
     count = math.prod(operands.shape()[d] for d in call.axes)
     term_bytes = sum(x.dtype.itemsize for x in operands._replace(initial=None).present())
@@ -43,7 +50,7 @@ def reduce(
     few = ffi.is_static(operands.shape()) and count * term_bytes < state_bytes
     if 0 in (count, math.prod(shape)):
         return ffi.reduce(platform, call, operands)
-    results = (_by_terms if few else _by_states)(platform, call, operands, names)
+    results = (_by_terms if few else _along_axes)(platform, call, operands, names)
     return [result[: math.prod(shape)].reshape(shape) for result in results]
 
 
@@ -100,34 +107,114 @@ def _by_terms(platform: str, call: Call, operands: Operands[Array], names: Names
     ]
 
 
-def _by_states(platform: str, call: Call, operands: Operands[Array], names: Names) -> list[Array]:
-    outputs, parts = math.prod(call.result_shape(operands)), _states_per_output(call)
-    initial = _flat_initial(call, operands, SLOW_BATCH)
+def _along_axes(platform: str, call: Call, operands: Operands[Array], names: Names) -> list[Array]:
+    parts = _states_per_output(call)
 
-    def run(count: Any, window: Any, slow: bool) -> tuple[list[Array], Array]:
-        states = ffi.partial(platform, call, operands, count * parts, window, slow)
-        gathered = lax.all_gather(states, names, tiled=True)
-        return ffi.combine(platform, call, gathered, _piece(initial, window, count), count, slow)
+    def states_of(count: int, listed: Array | None) -> Array:
+        slow = listed is not None
+        if listed is not None and parts == 2:
+            listed = ((listed + listed)[:, None] + lax.iota(np.int32, 2)[None]).ravel()
+        return ffi.partial(platform, call, operands, count * parts, listed, slow)
 
-    results, undecided = run(outputs, 0, slow=False)
-    if not call.kernel.slow_state_bytes:
-        return results
+    outputs = math.prod(call.result_shape(operands))
+    return _by_states(
+        platform, call, states_of, (outputs, 1), _flat_initial(call, operands, 1), names
+    )
 
-    # All the devices merged the same states, so they agree on which batches to redo.
-    def redo_one(carry: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
-        pending, results = carry
-        batches = lax.iota(np.int32, pending.shape[0])
-        batch = lax.reduce_max(batches * pending.astype(np.int32), (0,))
-        redone, _ = run(SLOW_BATCH, batch, slow=True)
-        return pending & (batches != batch), [
-            lax.dynamic_update_slice(result, _as_bits(piece), [batch * SLOW_BATCH])
-            for result, piece in zip(results, redone, strict=True)
-        ]
 
-    pending = _padded(undecided, SLOW_BATCH * parts).reshape(-1, SLOW_BATCH * parts).any(1)
-    start = (pending, [_padded(_as_bits(result), SLOW_BATCH) for result in results])
-    _, results = lax.while_loop(lambda carry: carry[0].any(), redo_one, start)
-    return [_from_bits(x, dtype) for x, dtype in zip(results, call.buffer_dtypes(), strict=True)]
+def _by_segment(platform: str, call: Call, operands: Operands[Array], names: Names) -> list[Array]:
+    data, ids = operands.x, operands.y
+    assert ids is not None
+    (rows, width), parts = data.shape, _states_per_output(call)
+    row_bytes = (width * data.dtype.itemsize + ids.dtype.itemsize) * rows * lax.axis_size(names)
+    if not 0 < call.segments * width * parts * call.kernel.state_bytes < row_bytes:
+        data, ids = (
+            _from_bits(lax.all_gather(_as_bits(x), names, tiled=True), x.dtype) for x in (data, ids)
+        )
+        return ffi.reduce(platform, call, operands._replace(x=data, y=ids))
+
+    def states_of(count: int, listed: Array | None) -> Array:
+        index = as_index(ids, call.segments)
+        if listed is not None:
+            # The listed segments get new ids, and the rows of all the others are dropped.
+            places = with_rows(filled(call.segments, -1), listed, lax.iota(np.int32, count))
+            index = jnp.where(index < 0, -1, places[index])
+        # Dropped rows would stand between sorted ones.
+        chosen, slow = call._replace(segments=count, said_sorted=False), listed is not None
+        return ffi.partial(
+            platform, chosen, Operands(data, index), count * width * parts, None, slow
+        )
+
+    shape = (call.segments, width)
+    results = _by_states(platform, call, states_of, shape, _flat_initial(call, operands, 1), names)
+    return [result[: math.prod(shape)].reshape(shape) for result in results]
+
+
+def _by_states(
+    platform: str,
+    call: Call,
+    states_of: Callable[[int, Array | None], Array],
+    shape: tuple[int, int],
+    initial: Array | None,
+    names: Names,
+) -> list[Array]:
+    """The flat results, with padding. Outputs are dealt and redone by whole rows of `shape`.
+
+    `states_of(count, None)` gives this device's fast states of the first rows, and
+    `states_of(count, listed)` its slow ones of the listed rows, where -1 stands for none.
+    """
+    (rows, width), devices = shape, lax.axis_size(names)
+    state_bytes = call.kernel.state_bytes * _states_per_output(call)
+    alike = rows < devices or devices * rows * width * state_bytes <= FEW_STATE_BYTES
+    owners, own_index = (1, 0) if alike else (devices, lax.axis_index(names))
+    share = -(-rows // owners)
+    first_own = lax.optimization_barrier(own_index * np.int32(share))
+
+    def finish(
+        states: Array, count: int, initial: Array | None, slow: bool
+    ) -> tuple[list[Array], Array]:
+        if alike:
+            parts = lax.all_gather(states, names, tiled=True)
+        else:
+            parts = lax.all_to_all(
+                states.reshape(devices, -1, states.shape[2]), names, 0, 0, tiled=True
+            )
+        results, undecided = ffi.combine(platform, call, parts, initial, count * width, slow)
+        return [_as_bits(x).reshape(count, width) for x in results], undecided
+
+    def from_all(x: Array) -> Array:
+        return x if alike else lax.all_gather(x, names, tiled=True)
+
+    def anywhere(pending: Array) -> Array:
+        return pending.any() if alike else lax.pmax(pending.any().astype(np.int32), names) > 0
+
+    if initial is not None:
+        initial = lax.dynamic_slice_in_dim(
+            _padded(initial, owners * share * width), first_own * width, share * width
+        )
+    results, undecided = finish(states_of(owners * share, None), share, initial, slow=False)
+    batch = min(share, max(-(-share // SLOW_ROUNDS), -(-LEAST_SLOW_BATCH // (owners * width))))
+
+    def redo_some(carry: tuple[Array, Array, list[Array]]) -> tuple[Array, Array, list[Array]]:
+        _, pending, results = carry
+        picked, pending = first_set(pending, batch)
+        listed = from_all(
+            lax.select(picked < filled(batch, share), picked + first_own, filled(batch, -1))
+        )
+        start = None if initial is None else rows_at(initial.reshape(share, width), picked)
+        redone, _ = finish(states_of(owners * batch, listed), batch, start, slow=True)
+        results = [with_rows(old, picked, new) for old, new in zip(results, redone, strict=True)]
+        return anywhere(pending), pending, results
+
+    if call.kernel.slow_state_bytes:
+        pending = undecided.reshape(share, -1).any(1)
+        _, _, results = lax.while_loop(
+            lambda carry: carry[0], redo_some, (anywhere(pending), pending, results)
+        )
+    return [
+        _from_bits(from_all(x.ravel()), dtype)
+        for x, dtype in zip(results, call.buffer_dtypes(), strict=True)
+    ]
 
 
 def _global_position(

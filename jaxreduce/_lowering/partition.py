@@ -5,11 +5,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreduce._kernels import ffi
 from jaxreduce._kernels.call import Call, Operands, Shape
 from jaxreduce._lowering import exchange, specs
+from jaxreduce._lowering.ids import as_index
+
+
+def _only(call: Call, operands: Operands[Array], real: Array) -> Operands[Array]:
+    if call.segments is None:
+        return operands._replace(mask=real if operands.mask is None else real & operands.mask)
+    assert operands.y is not None
+    return operands._replace(y=jnp.where(real, as_index(operands.y, call.segments), -1))
 
 
 def on_shards(
@@ -25,17 +34,16 @@ def on_shards(
             line = tuple(size if other == d else 1 for other, size in enumerate(shape))
             index = lax.broadcasted_iota("int32", line, d)
             real = index < sizes[d] - lax.axis_index(names) * shape[d]
-            operands = operands._replace(
-                mask=real if operands.mask is None else real & operands.mask
-            )
+            operands = _only(call, operands, real)
+    # Padding may not be sorted.
+    call = call._replace(said_sorted=call.said_sorted and operands.y is values[1])
     return exchange.reduce(platform, call._replace(orders=()), operands, split, sizes)
 
 
 def _refinable(call: Call, operands: Operands[Array]) -> bool:
     """Inside shard_map, JAX cannot use a symbolic size, as a result's shape or a position would."""
-    return ffi.is_static(
-        operands.shape() if call.kernel.positional else call.result_shape(operands)
-    )
+    counts_terms = call.kernel.positional or call.segments is not None
+    return ffi.is_static((*call.result_shape(operands), *operands.shape() * counts_terms))
 
 
 def explicitly(mesh: Any, platform: str, call: Call, *values: Array) -> list[Array]:

@@ -53,20 +53,20 @@ def _is_bare(call: Call, avals: Sequence[Any]) -> bool:
     return not extras and x.dtype in dtypes.NATIVE and call.outputs == wanted
 
 
-def lower_reduction(platform: str, ctx: Any, values: Sequence[Any], call: Call) -> Any:
-    place: Callable[..., list[Array]]
+def _placement(ctx: Any) -> Callable[..., list[Array]]:
     if any(specs.common_spec(ctx.avals_in)):
-        place = functools.partial(partition.explicitly, ctx.avals_out[0].sharding.mesh)
-    elif automatic.applies(ctx):
-        place = automatic.reduce
-    elif platform == "cpu" and _is_bare(call, ctx.avals_in):
+        return functools.partial(partition.explicitly, ctx.avals_out[0].sharding.mesh)
+    return automatic.reduce if automatic.applies(ctx) else _locally
+
+
+def run_kernel(platform: str, ctx: Any, call: Call, *values: Array) -> list[Array]:
+    """Traces the call, wherever the operands of the primitive that `ctx` lowers lie."""
+    return call.results_from(_placement(ctx)(platform, call, *map(native, values)))
+
+
+def lower_reduction(platform: str, ctx: Any, values: Sequence[Any], call: Call) -> Any:
+    if platform == "cpu" and _is_bare(call, ctx.avals_in) and _placement(ctx) is _locally:
         # Not tracing it halves the cost for a large pytree.
         attributes = ffi.attributes(call, call.operands(values))
         return jax.ffi.ffi_lowering(ffi.REDUCE)(ctx, *values, **attributes)
-    else:
-        place = _locally
-
-    def run(*operands: Array) -> list[Array]:
-        return call.results_from(place(platform, call, *map(native, operands)))
-
-    return _compat.lower_unchecked(run, ctx, values)
+    return _compat.lower_unchecked(functools.partial(run_kernel, platform, ctx, call), ctx, values)

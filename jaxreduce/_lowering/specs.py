@@ -68,11 +68,28 @@ def shard_alike(arrays: Sequence[Array]) -> list[Array]:
     ]
 
 
-def replicated(x: Array) -> Array:
-    """On an explicit mesh, `x` whole on every device."""
-    if not any(spec_of(x)):
+def shard_leading(x: Array, entries: Sequence[Any], beside: Sequence[Any] = ()) -> Array:
+    """On an explicit mesh, `x` with its first dimensions split so, and the others whole.
+
+    The mesh is its own, or else that of the types `beside` it.
+    """
+    wanted = (*entries, *[None] * x.ndim)[: x.ndim]
+    if spec_of(x) == wanted or not any((*wanted, *spec_of(x))):
         return x
-    return jax.sharding.reshard(x, with_spec([jax.typeof(x)], [None] * x.ndim))
+    return jax.sharding.reshard(x, with_spec([jax.typeof(x), *beside], wanted))
+
+
+def replicated(x: Array) -> Array:
+    return shard_leading(x, ())
+
+
+def shard_rows_alike(*arrays: Array) -> list[Array]:
+    """On an explicit mesh, the arrays split by their rows alone, as the first such one is."""
+    avals = [jax.typeof(x) for x in arrays]
+    entry = next(
+        (aval.sharding.spec[0] for aval in avals if aval.ndim and aval.sharding.spec[0]), None
+    )
+    return [shard_leading(x, [entry], avals) for x in arrays]
 
 
 def vary_alike(arrays: Sequence[Array], also: Collection[Any] = ()) -> list[Array]:

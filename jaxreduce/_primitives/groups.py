@@ -20,6 +20,7 @@ from jaxreduce._kernels.call import Axes, Call, Operands, Outputs, Shape
 from jaxreduce._kernels.catalogue import Kernel
 from jaxreduce._kernels.dtypes import DType
 from jaxreduce._lowering import specs
+from jaxreduce._lowering.ids import as_index
 from jaxreduce._primitives import linear, segments
 from jaxreduce._primitives.elementwise import both, keep
 from jaxreduce._primitives.reduction import Reduction
@@ -125,7 +126,7 @@ class ById:
         return segments.sum_rows(x, self.ids, self.segments, dtype, self.said_sorted)
 
     def live(self, x: Array) -> Array:
-        return segments.as_index(self.ids, self.segments)[:, None] >= 0
+        return as_index(self.ids, self.segments)[:, None] >= 0
 
     def whole(self) -> "ById":
         return self
@@ -145,9 +146,13 @@ class ById:
         return segments.look_up(value, self.ids)
 
     def as_rows(self, x: Array) -> Rows:
-        index = segments.as_index(self.ids, self.segments)
+        index = as_index(specs.replicated(self.ids), self.segments)
         order = jnp.argsort(index)
-        return x[order], index[order], lambda matrix: matrix[jnp.argsort(order)]
+
+        def restore(matrix: Array) -> Array:
+            return linear.broadcast_with(matrix[jnp.argsort(order)], x)
+
+        return specs.replicated(x)[order], index[order], restore
 
 
 Groups = Along | ById

@@ -14,9 +14,11 @@ from jaxreduce._primitives import linear
 from jaxreduce._primitives.derivative import differentiable
 from jaxreduce._primitives.elementwise import (
     direction,
+    exponent_of,
     inner,
     keep,
     nan_where,
+    power_of_two,
     ratio,
     reciprocal,
     scaled,
@@ -140,17 +142,28 @@ def magnitude(x: Array) -> Array:
     )
 
 
+def _power(x: Array, exponent: float) -> Array:
+    """x^exponent. For the usual exponents, products and roots are many times quicker than `pow`."""
+    for roots in range(3):
+        if (whole := exponent * 2**roots) == round(whole) and abs(whole) <= 8:
+            root = functools.reduce(lambda v, _: jnp.sqrt(v), range(roots), x)
+            return lax.integer_pow(root, round(whole))
+    return x**exponent
+
+
 def _relative_power(size: Array, unit: Array, exponent: float) -> Array:
     """(size / unit)^exponent for positive numbers, whose ratio may be out of range."""
     if abs(exponent) >= 1:
-        return ratio(size, unit) ** exponent
+        # XLA would work out a group's factors again for each element.
+        scale = stored(power_of_two(-exponent_of(unit)))
+        return _power(scaled(size, scale) * stored(1 / scaled(unit, scale)), exponent)
 
     def half_power(x: Array) -> Array:
         small = x < jnp.finfo(x.dtype).tiny
-        lifted = jnp.where(small, scaled(keep(small, x), 2.0**64), x) ** (exponent / 2)
+        lifted = _power(jnp.where(small, scaled(keep(small, x), 2.0**64), x), exponent / 2)
         return jnp.where(small, lifted * 2 ** (-32 * exponent), lifted)
 
-    return (half_power(size) / half_power(unit)) ** 2
+    return (half_power(size) / stored(half_power(unit))) ** 2
 
 
 def _is_ordinary(size: Array) -> Array:
@@ -162,7 +175,7 @@ def _scaled_powers(groups: Along, size: Array, order: float) -> tuple[Array, Arr
     start = jnp.full((1,) * size.ndim, 0 if order > 0 else jnp.inf, size.dtype)
     unit = real_extreme(groups, lax.stop_gradient(size), start, lowest=order < 0)
     counts = _is_ordinary(unit) & _is_ordinary(size)
-    powers = _relative_power(keep(counts, size, 1), keep(counts, unit, 1), order)
+    powers = _relative_power(keep(counts, size, 1), keep(_is_ordinary(unit), unit, 1), order)
     return unit, counts, jnp.maximum(groups.total(powers, counts), 0.5)
 
 
@@ -174,7 +187,7 @@ def general_norm(groups: Along, size: Array, *, order: float) -> Array:
     # steps, since the factor alone can leave the range.
     value, steps = unit, 1 if abs(order) >= 1 else 2
     for _ in range(steps):
-        value = linear.dot(value, powers ** (1 / (order * steps)), (), unit.dtype)
+        value = linear.dot(value, _power(powers, 1 / (order * steps)), (), unit.dtype)
     return keep(_is_ordinary(unit), value, unit)
 
 
@@ -182,8 +195,8 @@ def general_norm(groups: Along, size: Array, *, order: float) -> Array:
 def _(groups: Along, size: Array, dsize: Array, *, order: float) -> tuple[Array, Array]:
     """d norm = sum((size / norm)^(order - 1) dsize). It is 0 where the norm is."""
     unit, counts, powers = _scaled_powers(groups, size, order)
-    slope = _relative_power(keep(counts, size, 1), keep(counts, unit, 1), order - 1)
-    slope = nan_where(~jnp.isfinite(unit), keep(counts, slope * powers ** (1 / order - 1)))
+    slope = _relative_power(keep(counts, size, 1), keep(_is_ordinary(unit), unit, 1), order - 1)
+    slope = nan_where(~jnp.isfinite(unit), keep(counts, slope * _power(powers, 1 / order - 1)))
     return general_norm(groups, size, order=order), groups.total(slope * dsize)
 
 

@@ -8,16 +8,17 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad, batching, mlir
 
 from jaxreduce import _compat
-from jaxreduce._kernels import ffi
-from jaxreduce._kernels.call import Call, Outputs
+from jaxreduce._kernels.call import Call, Operands, Outputs
 from jaxreduce._kernels.dtypes import DType
-from jaxreduce._lowering import platforms
+from jaxreduce._lowering import platforms, specs
+from jaxreduce._lowering.ids import as_index
 from jaxreduce._lowering.specs import replicated, vary_alike
 from jaxreduce._primitives import stand_ins
 from jaxreduce._primitives.base import new_primitive
@@ -34,7 +35,7 @@ def _bind(data: Array, ids: Array, segments: Any, **params: Any) -> list[Array]:
             f"jaxreduce: {data.shape[0]} rows into `num_segments`={segments}, counting any "
             f"vmap, are more than the {MAX_ROWS} allowed. Reduce them in pieces."
         )
-    operands = vary_alike([replicated(data), replicated(ids)])  # the kernels are not partitioned
+    operands = vary_alike(specs.shard_rows_alike(data, ids))
     return segment_p.bind(*operands, segments=segments, **params)
 
 
@@ -65,15 +66,7 @@ def sum_rows(
 
 
 def look_up(table: Array, ids: Array) -> Array:
-    return look_up_p.bind(*vary_alike([replicated(table), replicated(ids)]))
-
-
-def as_index(ids: Array, size: Any) -> Array:
-    """The ids as int32, with -1 for those out of range. No conversion wraps one into range."""
-    wide = ids if ids.dtype.itemsize >= 4 else ids.astype(np.int32)
-    return jnp.where(
-        (wide >= 0) & (wide < jnp.asarray(size, wide.dtype)), wide.astype(np.int32), -1
-    )
+    return look_up_p.bind(*vary_alike([replicated(table), ids]))
 
 
 def wrapped(ids: Array, size: Any) -> Array:
@@ -82,8 +75,13 @@ def wrapped(ids: Array, size: Any) -> Array:
     return jnp.where(wide < 0, wide + jnp.asarray(size, wide.dtype), wide)
 
 
-def _like(aval: Any, rows: Any, dtype: Any) -> Any:
-    return _compat.changed(aval, shape=(rows, aval.shape[1]), dtype=dtype, weak_type=False)
+def _like(aval: Any, rows: Any, dtype: Any, ids: Any = None) -> Any:
+    """Its rows are sharded as `ids` are, or not at all."""
+    entry, avals = (None, [aval]) if ids is None else (ids.sharding.spec[0], [ids, aval])
+    sharding = specs.with_spec(avals, (entry, None))
+    return _compat.changed(
+        aval, shape=(rows, aval.shape[1]), dtype=dtype, weak_type=False, sharding=sharding
+    )
 
 
 def _lower(
@@ -99,13 +97,13 @@ def _lower(
     def run(data: Array, ids: Array) -> list[Array]:
         start = None if initial is None else jnp.asarray(initial)
         if platform is None:
-            return stand_ins.by_index(
-                stand_in, call, data, as_index(ids, segments), start, segments
-            )
-        data, ids = map(platforms.native, (data, ids))
-        return call.results_from(
-            ffi.segment(platform, call, data, ids, start, segments, said_sorted)
+            index = as_index(replicated(ids), segments)
+            return stand_ins.by_index(stand_in, call, replicated(data), index, start, segments)
+        operands = Operands(
+            data, ids[:, None], initial=None if start is None else start[None, None]
         )
+        by_id = call._replace(segments=segments, said_sorted=said_sorted).taking(operands)
+        return platforms.run_kernel(platform, ctx, by_id, *operands.present())
 
     return _compat.lower_unchecked(run, ctx, values)
 
@@ -173,11 +171,13 @@ def _gather(table: Array, ids: Array) -> Array:
     if table.shape[0] == 0:
         return jnp.zeros((ids.shape[0], table.shape[1]), table.dtype)
     index = as_index(ids, table.shape[0])
-    return keep(
-        index[:, None] >= 0,
-        table.at[jnp.maximum(index, 0)].get(mode="promise_in_bounds"),
-        table.dtype.type(0),
+    sharding = (
+        specs.with_spec([jax.typeof(ids)], (*specs.spec_of(ids), None))
+        if any(specs.spec_of(ids))
+        else None
     )
+    rows = table.at[jnp.maximum(index, 0)].get(mode="promise_in_bounds", out_sharding=sharding)
+    return keep(index[:, None] >= 0, rows, table.dtype.type(0))
 
 
 def _batch_look_up(axis: Any, values: Any, dims: Any) -> tuple[Array, int | None]:
@@ -190,9 +190,12 @@ def _batch_look_up(axis: Any, values: Any, dims: Any) -> tuple[Array, int | None
             ids.shape[0], axis.size, width
         ), 1
     if table_dim is None:
-        return look_up(table, replicated(ids).ravel()).reshape(*ids.shape, width), ids_dim
-    rows = ids.shape[1 - ids_dim]
-    return look_up(*_end_to_end(axis, values, dims, size)).reshape(axis.size, rows, width), 0
+        own = [None if d == ids_dim else entry for d, entry in enumerate(specs.spec_of(ids))]
+        found = look_up(table, replicated(ids).ravel()).reshape(*ids.shape, width)
+        return specs.shard_leading(found, own, [jax.typeof(ids)]), ids_dim
+    found = look_up(*_end_to_end(axis, values, dims, size))
+    found = found.reshape(axis.size, ids.shape[1 - ids_dim], width)
+    return specs.shard_leading(found, (None, specs.spec_of(ids)[1 - ids_dim]), [jax.typeof(ids)]), 0
 
 
 def _transpose_look_up(cotangent: Any, table: Any, ids: Array) -> list[Any]:
@@ -200,7 +203,7 @@ def _transpose_look_up(cotangent: Any, table: Any, ids: Array) -> list[Any]:
 
 
 look_up_p = new_primitive("look_up")
-look_up_p.def_abstract_eval(lambda table, ids: _like(table, ids.shape[0], table.dtype))
+look_up_p.def_abstract_eval(lambda table, ids: _like(table, ids.shape[0], table.dtype, ids))
 mlir.register_lowering(look_up_p, mlir.lower_fun(_gather, multiple_results=False))
 batching.fancy_primitive_batchers[look_up_p] = _batch_look_up
 ad.defjvp(look_up_p, lambda tangent, table, ids: look_up(tangent, ids), None)

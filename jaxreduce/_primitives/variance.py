@@ -1,16 +1,20 @@
 """Sums of squared differences: from the mean, or from a second operand."""
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxreduce._kernels import dtypes
-from jaxreduce._kernels.call import Call, Operands, Outputs
+from jaxreduce._kernels.call import Axes, Call, Operands, Outputs
 from jaxreduce._kernels.catalogue import Kernel
 from jaxreduce._kernels.dtypes import DType
+from jaxreduce._kernels.ffi import is_static
+from jaxreduce._lowering.specs import common_spec
 from jaxreduce._primitives.derivative import differentiable
 from jaxreduce._primitives.elementwise import (
     add_all,
@@ -94,6 +98,36 @@ def _(
     return result, tangents | ({"mean": mean_tangent(groups, live, dx)} if "mean" in parts else {})
 
 
+def _is_pairwise(x: Array, y: Array) -> bool:
+    shape = Operands(x, y).shape()
+    return bool(stretched_axes(x.shape, shape) and stretched_axes(y.shape, shape))
+
+
+def _goes_by_feature(groups: Along, x: Array, y: Array) -> bool:
+    """Whether there are so many pairs that a loop over the reduced axis costs nothing."""
+    shape = Operands(x, y).shape()
+    if len(groups.axes) != 1 or not is_static(shape) or not _is_pairwise(x, y):
+        return False
+    (axis,) = groups.axes
+    is_whole = not common_spec([jax.typeof(v) for v in Operands(x, y, groups.mask).present()])[axis]
+    return is_whole and shape[axis] > 1 and math.prod(shape) >= shape[axis] << 16
+
+
+def _by_feature(function: Callable[..., Array], axis: int, arrays: Any) -> Array:
+    """The sum of `function` over slices along `axis`. XLA vectorises those, and not the whole."""
+
+    @jax.checkpoint
+    def at(index: Any, arrays: Any) -> Array:
+        def slice_of(v: Array) -> Array:
+            return lax.dynamic_index_in_dim(v, index if v.shape[axis] > 1 else 0, axis, False)
+
+        return function(*jax.tree.map(slice_of, arrays))
+
+    features = max(v.shape[axis] for v in jax.tree.leaves(arrays))
+    total = lax.fori_loop(1, features, lambda i, total: total + at(i, arrays), at(0, arrays))
+    return jnp.expand_dims(total, axis)
+
+
 @differentiable
 def _distance(
     groups: Along,
@@ -129,15 +163,26 @@ def _(
     else:
         result, found = run(dtype=dtype), {}
 
-    def share(a: Array, b: Array, da: Array) -> Array:
-        deviations, factor = _deviations(kernel, live, widen(a, dtype), [widen(b, dtype)], found)
-        # XLA's fused sum, since ours would store the broadcast product.
-        terms = keep(live, inner(deviations, widen(da, dtype)))
-        return jnp.sum(terms, groups.axes, keepdims=True) * factor
+    def tangent_of(
+        axes: Axes, found: Outputs, live: Array | None, x: Array, y: Array, dx: Any, dy: Any
+    ) -> Array:
+        def share(a: Array, b: Array, da: Array) -> Array:
+            deviations, factor = _deviations(
+                kernel, live, widen(a, dtype), [widen(b, dtype)], found
+            )
+            # XLA's fused sum, since ours would store the broadcast product.
+            terms = keep(live, inner(deviations, widen(da, dtype) * factor))
+            return jnp.sum(terms, axes, keepdims=True)
 
-    # XLA would store a broadcast that the two shares had in common, so barriers set one apart.
-    in_y = None if dy is None else with_stored_cotangent(share(stored(y), stored(x), dy))
-    tangent = add_all([None if dx is None else share(x, y, dx), in_y])
+        # XLA would store a broadcast that the two shares had in common, so barriers set one apart.
+        in_y = None if dy is None else with_stored_cotangent(share(stored(y), stored(x), dy))
+        return add_all([None if dx is None else share(x, y, dx), in_y])
+
+    arrays = found, live, x, y, dx, dy
+    if _goes_by_feature(groups, x, y):
+        tangent = _by_feature(functools.partial(tangent_of, ()), groups.axes[0], arrays)
+    else:
+        tangent = tangent_of(groups.axes, *arrays)
     if kernel.divides:
         size = groups.count(live, Operands(x, y, live).shape(), tangent.dtype)
         tangent /= degrees_of_freedom(size, options["ddof"])
@@ -147,9 +192,5 @@ def _(
 def distance(groups: Along, x: Array, y: Array, **options: Any) -> Outputs:
     """sum(|x - y|^2), divided and rooted as the kernel says."""
     run: Any = functools.partial(_distance, **options)
-    shape = Operands(x, y).shape()
-    if stretched_axes(x.shape, shape) and stretched_axes(y.shape, shape):
-        return jax.checkpoint(run)(
-            groups, x, y
-        )  # or the slopes would be kept for the backward pass
-    return run(groups, x, y)
+    # Without the checkpoint, the slopes would be kept for the backward pass.
+    return (jax.checkpoint(run) if _is_pairwise(x, y) else run)(groups, x, y)

@@ -131,11 +131,29 @@ def test_states_of_shards_merge_on_one_card(tuned, columns, slow):
     x = data.normal((3, 700, columns))
     x[:, :, 2] = data.cancelling((2100,), 0, np.float32).reshape(3, 700)
     call = sum_call((0,), x.dtype)
-    states = [ffi.partial("cuda", call, Operands(shard), columns, 0, slow) for shard in x]
+    states = [ffi.partial("cuda", call, Operands(shard), columns, None, slow) for shard in x]
     (total,), undecided = ffi.combine("cuda", call, jnp.concatenate(states), None, columns, slow)
     assert np.flatnonzero(undecided).tolist() == ([] if slow else [2])
     decided = ~np.asarray(undecided)
     assert_keeps_promise("sum", np.asarray(total)[decided], x.reshape(-1, columns).T[decided])
+
+
+@pytest.mark.parametrize("slow", [False, True])
+def test_states_of_listed_outputs_and_of_segments(tuned, slow):
+    x, ids = data.normal((900, 8)), np.minimum(data.generator().zipf(1.5, 900), 9).astype(np.int32)
+    call, listed = sum_call((0,), x.dtype), np.int32([5, -1, 0, 8, 7, 7, 2, 1])
+    for states, terms in (
+        (
+            ffi.partial("cuda", call, Operands(x), 8, listed, slow),
+            [x[:, i] if 0 <= i < 8 else x[0, :0] for i in listed],
+        ),
+        (
+            ffi.partial("cuda", call._replace(segments=12), Operands(x, ids), 96, None, slow),
+            oracle.grouped(x, ids, 12),
+        ),
+    ):
+        (total,), _ = ffi.combine("cuda", call, states, None, len(terms), slow)
+        assert_keeps_promise("sum", total, terms)
 
 
 @pytest.mark.parametrize("size", [0, 17, 100, 1000, 5000])

@@ -87,7 +87,8 @@ def test_chained_loads_would_be_noticed(tmp_path):
     source = """
         __global__ void chained_kernel(const int* rows, const float* x, float* sum) {
           float terms[16];
-          for (int i = 0; i < 16; ++i) terms[i] = x[i] ? __ldg(x + (rows ? __ldg(rows + i) : 99 * i)) : 0;
+          for (int i = 0; i < 16; ++i)
+            terms[i] = x[i] ? __ldg(x + (rows ? __ldg(rows + i) : 99 * i)) : 0;
           for (float term : terms) *sum += term;
         }
     """

@@ -65,7 +65,7 @@ WITH_Y = {"dot", "squared_distance", "var_about", "std_about", "weighted_logsume
 
 
 def call(target, results, *arguments, **attributes):
-    if target != "segment":
+    if "segment" not in target:
         defaults = {"axes": [1], "orders": [], "flags": 0, "ddof": 0}
         types = {"axes": np.int64, "orders": np.int64, "flags": np.int32, "ddof": np.float64}
         attributes |= {
@@ -153,10 +153,32 @@ def test_every_attribute():
     assert_array_equal(least, [[[2, 2, 2], [1, 2, 2]]])
 
 
+@pytest.mark.parametrize("slow", [False, True])
+def test_states_of_listed_outputs_and_of_segments(slow):
+    x, words, flags = np.float32([[1, 2, 4], [8, 16, 32]]), 20 if slow else 6, 8 * slow
+
+    def sums(states):
+        results = [(states.shape[1:2], np.float32), (states.shape[1:2], bool)]
+        return call("combine", results, states, op="sum_f32", axes=[], flags=flags)[0].tolist()
+
+    wanted, listed = [((1, 4, words), np.uint32)], np.int32([1, -1, 0, 2])
+    assert sums(*call("partial", wanted, x, listed, op="sum_f32", flags=flags)) == [56, 0, 7, 0]
+    assert sums(*call("partial", wanted, x, listed, op="sum_f32", flags=flags, axes=[0])) == [
+        18,
+        0,
+        9,
+        36,
+    ]
+    arguments = x.T, np.int8([1, 0, 1])
+    states = call("segment_partial", wanted, *arguments, op="sum_f32", slow=slow, sorted=True)
+    assert sums(*states) == [2, 16, 5, 40]
+
+
 def test_exports_may_name_every_target():
     targets = {check.is_custom_call() for check in jr.export_checks()}
     assert targets >= {
-        f"jaxreduce_{name}_v1" for name in ("reduce", "partial", "combine", "segment")
+        f"jaxreduce_{name}_v1"
+        for name in ("reduce", "partial", "combine", "segment", "segment_partial")
     }
 
 

@@ -208,8 +208,8 @@ def test_xla_does_not_take_a_large_call_for_a_cheap_one(function):
 def test_a_failed_allocation_is_an_error():
     output = processes.run("""
         import resource, jaxreduce as jr
-        x, ids = jnp.ones(1 << 25, jnp.int8), (jnp.arange(1 << 25) % 3).astype(jnp.int8)
-        run = jax.jit(lambda x, ids: jr.segment_sum(x, ids, 3))
+        x, ids = jnp.ones(1 << 25, jnp.int8), jnp.arange(1 << 25) % (1 << 20)
+        run = jax.jit(lambda x, ids: jr.segment_sum(x, ids, 1 << 20))  # too many for a table
         run(x, ids).block_until_ready()
         size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (size + (50 << 20), resource.RLIM_INFINITY))

@@ -81,6 +81,25 @@ def test_benchmarks_check_their_results():
     assert output.count("geometric mean") == 5
 
 
+def test_the_bytes_received_do_not_grow_with_the_devices():
+    rows = run_script("benchmarks/traffic.py").splitlines()[2:]
+    assert len(rows) == 3
+    for row in rows:
+        assert len(set(row.split("|")[2:-1])) == 1
+
+
+def test_the_sweep_draws_every_function():
+    code = f"""
+        import sys; sys.path.insert(0, {str(ROOT / "benchmarks")!r})
+        import catalogue, harness, sweep
+        jax.config.update("jax_enable_x64", True)
+        cells = list(sweep.sweep(1 << 17, False))
+        print([c.name for c in catalogue.CASES if not any(f"{{c}} " in cell[0] for cell in cells)])
+        print(all(harness.measure(cell, 1).ratios["jax"] > 0 for cell in cells[:10]))
+    """
+    assert processes.run(code).split() == ["[]", "True"]
+
+
 @pytest.mark.parametrize("wrong", [np.float32([1, 2.01]), np.float32([1, np.nan])])
 def test_a_benchmark_refuses_a_wrong_result(monkeypatch, wrong):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")

@@ -103,7 +103,7 @@ def test_bad_input(call, error, message):
 
 def call_handler(target="reduce", arguments=(X,), results=(((3, 1), np.float32),), **changes):
     attributes = {"op": "sum_f32"}
-    if target != "segment":
+    if "segment" not in target:
         attributes |= {"axes": [1], "orders": [], "flags": np.int32(0), "ddof": np.float64(0)}
     attributes |= changes
     attributes = {
@@ -159,7 +159,7 @@ BAD_CALLS = [
         "word count",
     ),
     (
-        {"target": "partial", "arguments": (X, IDS), "results": [((1, 3, 6), np.uint32)]},
+        {"target": "partial", "arguments": (X, IDS[:2]), "results": [((1, 3, 6), np.uint32)]},
         "one int32",
     ),
     ({"target": "combine", "arguments": (STATES,)}, "number of results"),
@@ -177,6 +177,25 @@ BAD_CALLS = [
         "id for each row",
     ),
     ({"target": "segment", "arguments": (X, IDS), "op": "dot_f32"}, "no segment form"),
+    ({"target": "segment", "arguments": (X, IDS), "sorted": np.int32(1)}, "sorted is missing"),
+    ({"target": "segment_partial", "arguments": (X, IDS)}, "slow is missing"),
+    *(
+        (
+            {
+                "target": "segment_partial",
+                "arguments": arguments,
+                "slow": slow,
+                "results": [(shape, np.uint32)],
+            },
+            message,
+        )
+        for arguments, slow, shape, message in [
+            ((X, IDS), False, (1, 7, 6), "whole segments"),
+            ((X, IDS), True, (1, 8, 6), "sufficient word count"),
+            ((X, IDS), False, (2, 8, 6), "of one part"),
+            ((X, IDS, X), False, (1, 8, 6), "too many arguments"),
+        ]
+    ),
 ]
 
 

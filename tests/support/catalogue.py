@@ -23,7 +23,7 @@ def along(**options):
 
 def weights(x, axis, keepdims=True):
     line = np.resize(WEIGHTS, x.shape[axis]).astype(x.dtype)
-    return np.expand_dims(line, 1 - axis) if keepdims else line
+    return line.reshape([-1 if d == axis else 1 for d in range(x.ndim)]) if keepdims else line
 
 
 def by_id(x, axis):
@@ -33,7 +33,7 @@ def by_id(x, axis):
 
 
 def labelled(x, axis):
-    return (x, np.zeros(x.shape[1 - axis], np.int32), axis), {}
+    return (x, np.zeros(np.delete(x.shape, axis), np.int32), axis), {}
 
 
 def as_devices(function):
@@ -137,7 +137,7 @@ def ordered(order):
 
 
 def about_a_mean(x, axis):
-    return (x, axis), {"mean": np.ones((1, 1), x.dtype)}
+    return (x, axis), {"mean": np.ones((1,) * x.ndim, x.dtype)}
 
 
 def jax_segment_mean(x, ids, segments):
@@ -216,7 +216,7 @@ CASES = [
     Case(
         "global_norm",
         norm(2),
-        lambda x, axis: (([x[:, :1], x[:, 1:]],), {}),
+        lambda x, axis: (([x[..., :1], x[..., 1:]],), {}),
         rival=lambda leaves: jnp.sqrt(sum(jnp.sum(abs(x) ** 2) for x in leaves)),
     ),
     Case("vecdot", dot, lambda x, axis: ((x, weights(x, axis)), {"axis": axis})),

@@ -1,6 +1,7 @@
 """Sharded arrays, on up to eight devices."""
 
 import functools
+import re
 
 import catalogue
 import data
@@ -125,8 +126,60 @@ def test_only_states_cross_devices(kind):
         assert_array_equal(program(x), np.full(512, rows))
         return sorted(collective_bytes(program))
 
-    # One fast state for each output and device, and one batch of slow ones.
-    assert sent(1024) == sent(16_384) == [8 * 512 * 24, 8 * 256 * 80]
+    # A state and a result for each output, and a batch of slow states with its list and its flags.
+    assert sent(1024) == sent(16_384) == sorted([512 * 24, 512 * 4, 256 * 80, 256 * 4, 4, 4])
+
+
+@either_mesh
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32, np.complex64])
+@pytest.mark.parametrize("shape", [(64, 2500), (1500, 7, 40), (40, 3, 900)], ids=str)
+def test_undecided_outputs_are_redone_in_rounds(kind, dtype, shape):
+    """Some shares have none, and others more than one round takes."""
+    axis, real = (
+        int(np.argmax(np.equal(shape, 64) | np.equal(shape, 40))),
+        jnp.zeros((), dtype).real.dtype,
+    )
+    hard = data.cancelling(shape, axis, real)
+    kept = np.arange(hard.size // shape[axis]).reshape(np.delete(shape, axis))
+    x = np.where(
+        np.expand_dims((kept < 900) | (kept % 97 == 0), axis), hard, data.normal(shape, real)
+    )
+    initial = np.full(kept.shape, 2.0**-60, real)
+    whole = x * (1 - 1j) if dtype == np.complex64 else x
+    sharded = put(whole, make_mesh((4,), kind), *[None] * axis, "a")
+    total = np.asarray(jax.jit(lambda x: jr.sum(x, axis, initial=2.0**-60))(sharded))
+    terms = slices(np.concatenate([x, np.expand_dims(initial, axis)], axis), axis)
+    assert_keeps_promise("sum", total.real if dtype == np.complex64 else total, terms)
+    if dtype == np.complex64:
+        assert_keeps_promise("sum", total.imag, slices(-x, axis))
+
+
+@either_mesh
+@pytest.mark.parametrize("width", [1, 6])
+@pytest.mark.parametrize("segments", [3, 50, 700])
+@pytest.mark.inspects
+def test_segments_exchange_states_where_those_are_smaller(kind, segments, width):
+    ids = data.generator().integers(-1, segments + 1, 2400).astype(np.int32)
+    x = data.normal((2400, width))
+    for segment in range(0, segments, 2):
+        if (count := (ids == segment).sum()) > 2:
+            x[ids == segment] = data.cancelling((count, width), 0, np.float32)
+
+    def run(x, ids):
+        table = jnp.zeros((segments, width))
+        (gradient,) = jax.vjp(lambda t: jr.take(t, ids, 0, fill_value=0), table)[1](x)
+        return jr.segment_sum(x, ids, segments), jr.segment_max(x, ids, segments), gradient
+
+    sharded = [put(v, make_mesh((4,), kind), "a") for v in (x, ids)]
+    program = compiled(run, *sharded)
+    total, greatest, gradient = program(*sharded)
+    assert_keeps_promise("sum", total, oracle.grouped(x, ids, segments))
+    assert_keeps_promise(
+        "sum", gradient, oracle.grouped(x, np.where(ids < 0, segments - 1, ids), segments)
+    )
+    assert_array_equal(greatest, jax.ops.segment_max(x, ids, segments))
+    gathers_rows = bool(re.search(r"\[2400[],].* all-gather", program.as_text()))
+    assert gathers_rows == (segments * width * 24 >= x.nbytes + ids.nbytes)
 
 
 @pytest.mark.parametrize("rows", [7, 9, 1001])
@@ -137,9 +190,17 @@ def test_uneven_shards(rows):
     @jax.jit
     def run(x):
         x = lax.with_sharding_constraint(x - 1, NamedSharding(mesh, P("a", "b")))
-        return jr.sum(x, 0), jr.mean(x), jr.max(x, 0), jr.argmax(x), jr.var(x, 0), jr.sum(x, 1)
+        return (
+            jr.sum(x, 0),
+            jr.mean(x),
+            jr.max(x, 0),
+            jr.argmax(x),
+            jr.var(x, 0),
+            jr.sum(x, 1),
+            jr.segment_max(x, jnp.arange(rows) % 2, 2),
+        )
 
-    total, mean, greatest, position, variance, across = run(put(x, mesh))
+    total, mean, greatest, position, variance, across, by_id = run(put(x, mesh))
     x = x - 1  # not in place: the program may still be reading it
     assert_keeps_promise("sum", total, x.T)
     assert_keeps_promise("mean", mean, [x.ravel()])
@@ -147,6 +208,7 @@ def test_uneven_shards(rows):
     assert_keeps_promise("sum", across, x)
     assert_array_equal(greatest, x.max(0))
     assert position == x.argmax()
+    assert_array_equal(by_id, [x[::2].max(0), x[1::2].max(0)])
 
 
 @pytest.mark.parametrize(("devices", "outer"), [(8, 2), (6, 2), (6, 3)])
@@ -158,7 +220,7 @@ def test_a_mesh_axis_that_a_reshape_splits(devices, outer):
     assert_keeps_promise("sum", program(sharded), slices(x.reshape(outer, -1, 50), 1))
     # A device gets one output row's states from those that share its terms. No terms travel.
     parts = devices // outer
-    assert sorted(collective_bytes(program)) == [outer * 50 * 4, parts * 50 * 24, parts * 256 * 80]
+    assert sorted(collective_bytes(program)) == [outer * 50 * 4, parts * 50 * 24, parts * 50 * 80]
 
 
 @either_mesh

@@ -16,6 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from oracle import assert_rounded, assert_same_bits, grouped
 
 import jaxreduce as jr
+from jaxreduce import _cpu
 
 CASES = [case for case in catalogue.CASES if case.arguments is catalogue.by_id]
 NAMES = [case.name.removeprefix("segment_") for case in CASES]
@@ -50,6 +51,10 @@ every_kind = pytest.mark.parametrize("kind", ["sorted", "uniform", "skewed"])
         (3000, 64, 300),
         (9000, 70, 3),
         (90, 2100, 40),
+        (70_000, 2, 60_000),
+        (30_000, 5, 20_000),
+        (40, 7, 9000),
+        (30, 130, 700),
     ],
 )
 def test_every_row_reaches_its_segment(kernels, kind, rows, width, segments):
@@ -62,6 +67,18 @@ def test_every_row_reaches_its_segment(kernels, kind, rows, width, segments):
     for dtype in (np.int32, np.float32, np.float64):
         assert_array_equal(jr.segment_sum(x.astype(dtype), ids, segments), total)
     assert_array_equal(jr.segment_max(x.astype(np.int8), ids, segments), greatest)
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 8, 9, 16, 40])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32, np.float64])
+def test_unsorted_rows_go_straight_into_a_table(kernels, dtype, width):
+    ids, x = make_ids("uniform", 700, 9), (1 + data.normal((700, width)) / 8).astype(dtype)
+    tables, terms = _cpu.counters()["tables"], grouped(x, ids, 9)
+    for name in ("sum", "mean", "prod", "logsumexp"):
+        assert_keeps_promise(name, getattr(jr, f"segment_{name}")(x, ids, 9), terms)
+    assert_array_equal(jr.segment_min(x, ids, 9), jax.ops.segment_min(x, ids, 9))
+    # Single numbers are sorted into vectors for their exponentials.
+    assert kernels == "cuda" or _cpu.counters()["tables"] - tables == 5 - (width == 1)
 
 
 @pytest.mark.parametrize("segments", [30, 50_000])

@@ -1,6 +1,7 @@
 #include "cpu/dense/driver.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <memory>
 #include <vector>
@@ -15,14 +16,11 @@ namespace {
 
 class Driver {
  public:
-  // A kPartial problem's states start at `first_output`.
-  Driver(const Problem& problem, const Kernel& kernel, const Staging& staging,
-         int64_t first_output = 0)
+  Driver(const Problem& problem, const Kernel& kernel, const Staging& staging)
       : problem_(problem),
         kernel_(kernel),
         staging_(staging),
-        layout_(choose_layout(problem, kernel, staging.lanes)),
-        first_output_(first_output) {}
+        layout_(choose_layout(problem, kernel, staging.lanes)) {}
 
   void run(Range outputs, Threads& threads) const {
     const Tiling tiles(layout_, outputs);
@@ -64,7 +62,8 @@ class Driver {
       if (layout_.kind == LayoutKind::kFewTerms) {
         reduce_at_once(outputs, workspace, redo);
       } else {
-        Tile tile = fold_tile(problem_, kernel_, layout_, outputs, {0, layout_.rows}, workspace);
+        Tile tile =
+            fold_tile(problem_, kernel_, layout_, outputs, {0, layout_.rows}, workspace).tile;
         deliver(tile, outputs, redo);
       }
     }
@@ -98,12 +97,18 @@ class Driver {
       return States{memory.get() + (tile * schedule.splits + split) * task_bytes,
                     pitch * kernel_.word_bytes};
     };
+    // For each tile, a split after which no term matters, counted from the end. 0 is none.
+    std::vector<std::atomic<int64_t>> settled_at(tiles.count());
     threads.run(tasks, [&](int64_t task) {
       const OffStack<Workspace> workspace(staging_);
       const int64_t index = task % tiles.count(), split = task / tiles.count();
       const int64_t first_row = split * schedule.rows_per_split;
-      const Range rows{first_row, std::min(first_row + schedule.rows_per_split, layout_.rows)};
-      const Tile tile = fold_tile(problem_, kernel_, layout_, tiles[index], rows, *workspace);
+      const int64_t length =
+          settled_at[index] > schedule.splits - split ? 0 : schedule.rows_per_split;
+      const Range rows{first_row, std::min(first_row + length, layout_.rows)};
+      const auto [tile, settled] =
+          fold_tile(problem_, kernel_, layout_, tiles[index], rows, *workspace);
+      if (settled) settled_at[index] = schedule.splits - split;
       tile.copy(tile.states(), saved(index, split), tiles[index].size());
     });
 
@@ -126,11 +131,6 @@ class Driver {
   // Writes a tile's results or states, and calls `redo` with each range that needs the slow path.
   template <class Redo>
   void deliver(Tile& tile, Range outputs, Redo redo) const {
-    if (problem_.stage == Stage::kPartial) {
-      const StateExchange& exchange = problem_.exchange;
-      return tile.pack(exchange.states + (outputs.begin - first_output_) * exchange.pitch,
-                       exchange.pitch, outputs.size());
-    }
     Undecided undecided;
     if (tile.finish(outputs, undecided)) redo_undecided(undecided, outputs, redo);
   }
@@ -159,19 +159,29 @@ class Driver {
   const Kernel& kernel_;
   const Staging& staging_;
   const Layout layout_;
-  const int64_t first_output_;
 };
 
-// A window may reach past the outputs, or lie outside them. Its other states are zeros.
-void emit_states(const Problem& problem, const Kernel& kernel, const Staging& staging,
-                 Threads& threads) {
-  const StateExchange& exchange = problem.exchange;
+// A window or a list may name outputs that do not exist. Their states are zeros.
+void emit_states(Problem problem, const Kernel& kernel, const Staging& staging, Threads& threads) {
+  StateExchange& exchange = problem.exchange;
   const int64_t outputs = problem.plan.kept.count;
-  const int64_t begin = exchange.window_start(outputs);
-  const Range range{begin, std::min(begin + exchange.count, outputs)};
-  std::memset(exchange.states + range.size() * exchange.pitch, 0,
-              (exchange.count - range.size()) * exchange.pitch);
-  if (range.size() > 0) Driver(problem, kernel, staging, begin).run(range, threads);
+  exchange.first = exchange.list ? 0 : exchange.window_start(outputs);
+  prefer_huge_pages(exchange.states, exchange.count * exchange.pitch);
+  const auto exists = [&](int64_t i) {
+    return exchange.list[i] >= 0 && exchange.list[i] < outputs;
+  };
+  for (int64_t begin = 0, end = 0; begin < exchange.count; begin = end) {
+    if (exchange.list) {
+      while (end < exchange.count && exists(end)) ++end;
+    } else {
+      end = std::min(exchange.count, outputs - exchange.first);
+    }
+    if (begin < end)
+      Driver(problem, kernel, staging).run({exchange.first + begin, exchange.first + end}, threads);
+    const int64_t gap = end;
+    while (end < exchange.count && !(exchange.list && exists(end))) ++end;
+    std::memset(exchange.states + gap * exchange.pitch, 0, (end - gap) * exchange.pitch);
+  }
 }
 
 void combine_states(const Problem& problem, const Kernel& kernel, const Staging& staging,
@@ -189,9 +199,9 @@ void combine_states(const Problem& problem, const Kernel& kernel, const Staging&
                   exchange.count * exchange.pitch);
       Undecided undecided;
       const bool any = tile.finish({first, first + count}, undecided);
-      for (int i = 0; i < count; ++i) {
-        exchange.undecided[first + i] = any && undecided.has(i, lanes);
-      }
+      std::memset(exchange.undecided + first, 0, count);
+      for (int i = 0; any && i < count; ++i)
+        exchange.undecided[first + i] = undecided.has(i, lanes);
     }
   });
 }
@@ -217,8 +227,8 @@ void run(const Problem& problem, const Kernel& kernel, const Staging& staging, T
     prefer_huge_results(problem, problem.plan.kept.count);
     run_outputs(problem, kernel, staging, threads);
   } else if (problem.exchange.count > 0) {
-    (problem.stage == Stage::kPartial ? emit_states : combine_states)(problem, kernel, staging,
-                                                                      threads);
+    problem.stage == Stage::kPartial ? emit_states(problem, kernel, staging, threads)
+                                     : combine_states(problem, kernel, staging, threads);
   }
 }
 

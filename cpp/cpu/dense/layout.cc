@@ -18,6 +18,8 @@ constexpr int kMaxStreams = 32;
 // Gathering this many terms costs as much as the calls around a tile, a fold, and a tile that is
 // reduced at once.
 constexpr int kTileCost = 256, kFoldCost = 128, kAtOnceCost = 64;
+// The same, where a tile copies whole lines of outputs of up to kLongestPiece.
+constexpr int kPieceCost = 1024, kLongestPiece = 256;
 // Waking a thread takes as long as reading this much.
 constexpr int64_t kTaskBytes = 256 << 10;
 // Enough tasks to balance a large machine.
@@ -34,11 +36,13 @@ class LayoutChooser {
 
   Layout choose() {
     const bool rows = plan_.innermost_reduced;
+    if (problem_.exchange.list) return listed();
     if (rows && can_interleave()) return interleaved();
     if (rows && rows_are_long()) return long_rows();
 
     const bool few = has_few_terms();
-    if (!rows && !(few && columns_ >= lanes_ / 2)) layout_.wrap = rows_to_wrap();
+    const bool small_blocks = has_pieces() && line_is_small(few) && plan_.kept.count >= 4 * lanes_;
+    if (!rows && !small_blocks && !(few && columns_ >= lanes_ / 2)) layout_.wrap = rows_to_wrap();
     if (layout_.wrap > 1) return across(LayoutKind::kFewColumns);
 
     // Where a line of outputs is too small to pay for its calls, a tile gathers from several.
@@ -65,7 +69,10 @@ class LayoutChooser {
            row_ <= (plan_.innermost_reduced ? kMaxStepsAtOnce : kMaxStreams);
   }
 
+  bool has_pieces() const { return plan_.kept.rank > 1 && plan_.kept.last().stride[kFirst] == 1; }
+
   bool line_is_small(bool few_terms) const {
+    if (has_pieces()) return columns_ * row_ < kPieceCost && columns_ <= kLongestPiece;
     return few_terms ? columns_ * row_ < kAtOnceCost
                      : columns_ * layout_.rows < kTileCost || columns_ * row_ < kFoldCost;
   }
@@ -81,6 +88,17 @@ class LayoutChooser {
     const int64_t needed =
         wrap * (layout_.inner > 1 ? layout_.inner * round_up(columns_, lanes_) : width);
     return needed <= capacity_ && stream_size() >= (width < lanes_ ? 2 : 8) * wrap ? wrap : 1;
+  }
+
+  // The outputs of a list lie anywhere.
+  Layout listed() {
+    if (!plan_.innermost_reduced || row_ < lanes_) {
+      layout_.line = problem_.exchange.count;
+      return across(LayoutKind::kColumns);
+    }
+    long_rows();
+    layout_.line = layout_.tile = 1;
+    return layout_;
   }
 
   Layout long_rows() {
@@ -119,6 +137,14 @@ class LayoutChooser {
   Layout across(LayoutKind kind) {
     layout_.kind = kind;
     layout_.tile = layout_.wrap > 1 ? columns_ : floor_to(capacity_ / layout_.inner, lanes_);
+    if (layout_.wrap == 1 && layout_.line > columns_ && has_pieces() && !problem_.exchange.list) {
+      // Whole lines, and so few that one fold takes all their rows.
+      const int64_t fitting = tile_elements_ / std::clamp<int64_t>(stream_size(), 1, kMaxStreams);
+      const int most = std::min(layout_.tile, floor_to(fitting, lanes_));
+      const int64_t in_vectors = std::lcm<int64_t>(columns_, lanes_);
+      if (columns_ <= most)
+        layout_.tile = floor_to(most, in_vectors <= most ? in_vectors : columns_);
+    }
     const bool narrow_elements = size_of(problem_.operands[kFirst].dtype) < 4;
     const int fewest = std::max(kernel_.min_block, narrow_elements ? 16 : 0);
     // Narrow tiles take more rows at a time. More rows of wide ones would overflow the TLB.

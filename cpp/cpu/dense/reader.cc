@@ -18,10 +18,6 @@ constexpr auto kAllTrue = [] {
 alignas(64) constexpr int32_t kTrueVector[kMaxLanes] = {1, 1, 1, 1, 1, 1, 1, 1,
                                                         1, 1, 1, 1, 1, 1, 1, 1};
 
-bool is_stored_as(DType stored, DType wanted) {
-  return size_of(stored) == size_of(wanted) && is_float(stored) == is_float(wanted);
-}
-
 // Where the patch after this one lies, in bytes.
 ptrdiff_t next_patch(const Patch& patch, int role, int element_bytes) {
   if (patch.along) return kPrefetchBytes;
@@ -34,15 +30,11 @@ ptrdiff_t next_patch(const Patch& patch, int role, int element_bytes) {
 template <class T>
 void gather_runs(const char* data, const Patch& patch, int role, int runs, int length, char* tile) {
   T* __restrict to = reinterpret_cast<T*>(tile);
-  const int64_t* table = patch.tables[role];
   const int64_t stride = patch.stride[role];
   for (int run = 0; run < runs; ++run, to += length) {
     const int64_t row = patch.run_order.empty() ? run : patch.run_order[run];
     const T* from = reinterpret_cast<const T*>(data) + row * patch.run_stride[role];
-    if (table) {
-#pragma GCC unroll 4
-      for (int i = 0; i < length; ++i) to[i] = from[table[i]];
-    } else if (stride == 0) {
+    if (stride == 0) {
       std::fill_n(to, length, *from);
     } else {
 #pragma GCC unroll 4
@@ -210,10 +202,27 @@ Stream Reader::collect(const Source& source, const Patch& patch) {
 Stream Reader::gather(const Source& source, const Patch& patch, int runs, int length) {
   const int bytes = size_of(source.operand.dtype);
   const char* const data = source.operand.data + patch.origin[source.role] * bytes;
-  visit_size(bytes, [&]<class Bits>(Tag<Bits>) {
-    gather_runs<Bits>(data, patch, source.role, runs, length, spare_);
-  });
-  return convert(source, {spare_, length * bytes, runs, length});
+  // Whole vectors of the right type need no second step.
+  const bool is_final = is_stored_as(source.operand.dtype, source.type) && !source.truth &&
+                        staging_.padded(length) == length;
+  char* const to = is_final ? tiles_[source.role] : spare_;
+  if (const int64_t* table = patch.tables[source.role]) {
+    const int piece = patch.pieces[source.role];
+    staging_.copy_pieces({data, patch.run_stride[source.role] * bytes, runs, table, length / piece,
+                          piece * bytes, bytes},
+                         to);
+  } else {
+    visit_size(bytes, [&]<class Bits>(Tag<Bits>) {
+      gather_runs<Bits>(data, patch, source.role, runs, length, to);
+    });
+  }
+  if (!is_final) return convert(source, {spare_, length * bytes, runs, length});
+  // The fold walks over as many bytes as were gathered. Often the next ones follow them.
+  const ptrdiff_t to_next = intptr_t(data) +
+                            (patch.tables[source.role] ? patch.tables[source.role][0] * bytes : 0) +
+                            runs * length * bytes - intptr_t(to);
+  return {to, runs == 1 ? 0 : length * bytes, staging_.lanes * bytes,
+          patch.extent == Patch::kPartial ? 0 : to_next};
 }
 
 }  // namespace jaxreduce::cpu

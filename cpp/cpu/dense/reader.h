@@ -9,7 +9,7 @@
 namespace jaxreduce::cpu {
 
 // `runs` runs of `length` elements. Element i of run r is at origin + r * run_stride + i * stride,
-// or, for an operand with a table, at origin + r * run_stride + table[i].
+// or, for an operand with a table, at origin + r * run_stride + table[i / piece] + i % piece.
 struct Patch {
   enum Extent : uint8_t {
     kPartial,   // more runs follow these
@@ -26,6 +26,7 @@ struct Patch {
   bool ragged = false;  // the lanes past `length` belong to live outputs, and must be masked
   Extent extent = kPartial;
   const int64_t* tables[kRoles] = {};
+  int pieces[kRoles] = {1, 1, 1};
   // If given, run r is at run_order[r] * run_stride. The entries past the runs are prefetched.
   std::span<const uint32_t> run_order = {};
 };

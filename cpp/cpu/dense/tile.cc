@@ -4,19 +4,7 @@
 #include <bit>
 #include <cstring>
 
-#include "cpu/runtime/float_environment.h"
-
 namespace jaxreduce::cpu {
-namespace {
-
-template <class Call>
-void in_rounding_mode_of(const Kernel& kernel, Call call) {
-  if (!kernel.rounds_up) return call();
-  const FloatEnvironment upward(FloatEnvironment::kUpward);
-  call();
-}
-
-}  // namespace
 
 Tile::Tile(const Problem& problem, const Kernel& kernel, Workspace& workspace, int lanes)
     : problem_(problem), kernel_(kernel), workspace_(workspace), lanes_(lanes), states_{} {
@@ -38,15 +26,20 @@ void Tile::fold(const Operand (&operands)[kRoles], const Patch& patch, Panel& pa
 }
 
 void Tile::fold(const Panel& panel, int first_lane) {
-  in_rounding_mode_of(kernel_,
-                      [&] { kernel_.fold(at(states_, first_lane), panel, problem_.options); });
+  in_mode(kernel_.mode, [&] { kernel_.fold(at(states_, first_lane), panel, problem_.options); });
 }
 
 void Tile::merge_lanes(States into, States from, int64_t count) {
-  in_rounding_mode_of(kernel_, [&] { kernel_.merge(into, from, groups(count)); });
+  in_mode(kernel_.mode, [&] { kernel_.merge(into, from, groups(count)); });
 }
 
 void Tile::merge(States from, int count) { merge_lanes(states_, from, count); }
+
+int Tile::count_settled(int first_lane, int lanes) const {
+  return kernel_.count_settled
+             ? kernel_.count_settled(at(states_, first_lane), lanes, problem_.options)
+             : 0;
+}
 
 void Tile::collapse(int wrap, int outputs, int inner) {
   int slots = wrap * inner;
@@ -69,7 +62,7 @@ void Tile::collapse(int wrap, int outputs, int inner) {
     }
     states_ = regrouped;
   }
-  in_rounding_mode_of(kernel_, [&] {
+  in_mode(kernel_.mode, [&] {
     for (; slots > 1; slots -= slots / 2) {
       kernel_.merge(states_, at(states_, (slots - slots / 2) * pitch), groups(slots / 2 * pitch));
     }
@@ -95,18 +88,17 @@ void copy_words(const char* from, ptrdiff_t from_pitch, char* to, ptrdiff_t to_p
 
 void Tile::pack(char* to, int64_t pitch, int count) const {
   const int bytes = kernel_.word_bytes;
-  std::memset(to, 0, count * pitch);
+  if (pitch > kernel_.state_bytes) std::memset(to, 0, count * pitch);
   for (int word = 0; word < words(); ++word) {
     (bytes == 4 ? copy_words<4> : copy_words<8>)(states_.data + word * states_.plane, bytes,
                                                  to + word * bytes, pitch, count);
   }
 }
 
-void Tile::unpack(const char* from, int64_t pitch, int64_t parts, int64_t part_pitch) {
+void Tile::unpack(const char* first, int64_t pitch, int64_t parts, int64_t part_pitch) {
   const int bytes = kernel_.word_bytes;
-  for (int64_t part = 0; part < parts; ++part, from += part_pitch) {
-    const States to = part == 0 ? states_ : spare(lanes_);
-    kernel_.clear(at(to, (groups(lanes_) - 1) * workspace_.staging.lanes), 1);
+  merge_parts(parts, [&](int64_t part, States to) {
+    const char* const from = first + part * part_pitch;
     // A transposition reads past the end of a state, which the last ones cannot afford.
     const int most = std::max(lanes_ - 2, 0);
     workspace_.staging.transpose({from, pitch, most, words()}, bytes, to.data, to.plane);
@@ -115,8 +107,7 @@ void Tile::unpack(const char* from, int64_t pitch, int64_t parts, int64_t part_p
                                                    at(to, most).data + word * to.plane, bytes,
                                                    lanes_ - most);
     }
-    if (part > 0) merge(to, lanes_);
-  }
+  });
 }
 
 void Tile::fold_initial(Range outputs) {
@@ -165,6 +156,12 @@ bool Tile::write_results(Range outputs, Undecided& undecided, Write write) {
 }
 
 bool Tile::finish(Range outputs, Undecided& undecided) {
+  if (problem_.stage == Stage::kPartial) {
+    const StateExchange& exchange = problem_.exchange;
+    pack(exchange.states + (outputs.begin - exchange.first) * exchange.pitch, exchange.pitch,
+         outputs.size());
+    return false;
+  }
   if (problem_.initial.data) fold_initial(outputs);
   return write_results(outputs, undecided, [&](const Targets& targets) {
     return kernel_.finish(states_, problem_.options, targets);
@@ -177,7 +174,7 @@ bool Tile::reduce(const Patch& patch, Range outputs, Undecided& undecided) {
   panel.position_step = 1;
   workspace_.reader.read(problem_.operands, patch, kernel_, problem_.options.truth, panel);
   return write_results(outputs, undecided, [&](const Targets& targets) {
-    return kernel_.reduce(panel, problem_.options, targets);
+    return in_mode(kernel_.mode, [&] { return kernel_.reduce(panel, problem_.options, targets); });
   });
 }
 

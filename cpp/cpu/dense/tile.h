@@ -2,9 +2,18 @@
 #pragma once
 
 #include "cpu/dense/reader.h"
+#include "cpu/runtime/float_environment.h"
 #include "cpu/runtime/memory.h"
 
 namespace jaxreduce::cpu {
+
+template <class Call>
+auto in_mode(FloatMode mode, Call call) {
+  if (mode == FloatMode::kNearest) return call();
+  const FloatEnvironment environment(mode == FloatMode::kUpward ? FloatEnvironment::kUpward
+                                                                : FloatEnvironment::kFlushing);
+  return call();
+}
 
 // A thread's working memory. Only the part in use is ever touched.
 struct Workspace {
@@ -21,7 +30,9 @@ struct Workspace {
 struct Undecided {
   uint16_t groups[kMaxTileLanes / 4];
 
-  bool has(int output, int lanes) const { return groups[output / lanes] >> output % lanes & 1; }
+  bool has(int output, int lanes) const {
+    return groups[output >> __builtin_ctz(lanes)] >> (output & (lanes - 1)) & 1;
+  }
 };
 
 class Tile {
@@ -40,17 +51,32 @@ class Tile {
   void fold(const Operand (&operands)[kRoles], const Patch& patch, Panel& panel, int first_lane);
   void fold(const Panel& panel, int first_lane);
 
+  bool can_settle() const { return kernel_.count_settled; }
+  // How many of some lanes no later term can change.
+  int count_settled(int first_lane, int lanes) const;
+
   // Merges lanes [wrap][outputs][inner] into lanes [outputs].
   void collapse(int wrap, int outputs, int inner);
 
   void merge(States from, int count);
   void copy(States from, States to, int count) const;
 
-  // To and from the packed form of a StateExchange. Several parts are merged in order.
-  void pack(char* to, int64_t pitch, int count) const;
-  void unpack(const char* from, int64_t pitch, int64_t parts, int64_t part_pitch);
+  // Sets the states to several parts, merged in order. `write(part, to)` brings each.
+  template <class Write>
+  void merge_parts(int64_t parts, Write write) {
+    for (int64_t part = 0; part < parts; ++part) {
+      const States to = part == 0 ? states_ : spare(lanes_);
+      kernel_.clear(at(to, (groups(lanes_) - 1) * workspace_.staging.lanes), 1);
+      write(part, to);
+      if (part > 0) merge(to, lanes_);
+    }
+  }
 
-  // Adds `initial` and writes the results. Returns whether any output is undecided.
+  // The same from the packed form of a StateExchange.
+  void unpack(const char* first, int64_t pitch, int64_t parts, int64_t part_pitch);
+
+  // Adds `initial` and writes the results, or else the states of a kPartial problem. Returns
+  // whether any output is undecided.
   bool finish(Range outputs, Undecided& undecided);
 
   // The same from a patch that is kAtOnce, in place of the states.
@@ -61,6 +87,7 @@ class Tile {
   int words() const { return kernel_.state_bytes / (kernel_.word_bytes == 4 ? 4 : 8); }
   States spare(int lanes) const;
   void merge_lanes(States into, States from, int64_t count);
+  void pack(char* to, int64_t pitch, int count) const;
   void fold_initial(Range outputs);
   template <class Write>
   bool write_results(Range outputs, Undecided& undecided, Write write);

@@ -2,9 +2,15 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
+
+#include "cpu/runtime/counters.h"
 
 namespace jaxreduce::cpu {
 namespace {
+
+// A long row that may settle is first looked at after this many terms.
+constexpr int kFirstLook = 256;
 
 class Traversal {
  public:
@@ -19,18 +25,19 @@ class Traversal {
         outputs_(outputs.size()),
         inner_(layout.along() ? vector_ : layout.inner),
         lanes_(layout.wrap * outputs_ * inner_),
-        origin_(problem.plan.kept.locate(outputs.begin)),
+        list_(problem.exchange.list ? problem.exchange.list + outputs.begin : nullptr),
+        origin_(problem.plan.kept.locate(list_ ? *list_ : outputs.begin)),
         tile_(problem, kernel, workspace, lanes_) {
     panel_.skip_nan = problem.skip_nan;
     number_lanes();
     if (!layout.along()) place_lanes(outputs);
   }
 
-  Tile run(Range rows) {
+  Folded run(Range rows) {
     fresh_ = rows.size() > 0 && stream_.size - modulo(rows.begin, stream_.size) >= layout_.wrap &&
              rows.size() >= layout_.wrap;
     if (!fresh_) tile_.clear();
-    for (int64_t row = rows.begin; row < rows.end;) {
+    for (int64_t row = rows.begin; row < rows.end && !settled_;) {
       const int64_t run = divide(row, stream_.size), within = row - run * stream_.size;
       const int64_t length = std::min(stream_.size - within, rows.end - row);
       const Offsets start =
@@ -39,7 +46,8 @@ class Traversal {
       row += length;
     }
     tile_.collapse(layout_.wrap, outputs_, inner_);
-    return tile_;
+    if (settled_) ++counters.stopped;
+    return {tile_, settled_};
   }
 
  private:
@@ -64,7 +72,7 @@ class Traversal {
   void place_lanes(Range outputs) {
     const Axes& kept = problem_.plan.kept;
     const int64_t columns = kept.last().size;
-    const bool one_line = modulo(outputs.begin, columns) + outputs_ <= columns;
+    const bool one_line = !list_ && modulo(outputs.begin, columns) + outputs_ <= columns;
     const Axis axes[] = {{inner_, problem_.plan.reduced.last().stride},
                          {outputs_, kept.last().stride},
                          {layout_.wrap, stream_.stride}};
@@ -82,29 +90,66 @@ class Traversal {
     }
   }
 
+  // How many lanes follow each other in an operand's memory, wherever the table starts a piece.
+  int piece_of(int role, int64_t first_output, int64_t inner_stride) const {
+    const Axis& last = problem_.plan.kept.last();
+    const bool whole_lines =
+        modulo(first_output, last.size) == 0 && modulo(outputs_, last.size) == 0;
+    const int lines = !list_ && whole_lines && last.stride[role] == inner_ ? last.size : 1;
+    const int piece = inner_ > 1 && inner_stride != 1 ? 1 : inner_ * lines;
+    // A fold takes all the lanes, or else whole pieces that fill whole vectors.
+    const int64_t fewest =
+        std::min<int64_t>(round_up(lanes_, vector_), std::lcm(piece, lane_multiple_));
+    return fewest * std::min<int64_t>(layout_.steps, stream_.size) <= capacity_ ? piece : 1;
+  }
+
   void tabulate(int role, int64_t first_output, int64_t inner_stride) {
     const Axes& kept = problem_.plan.kept;
-    int64_t* entry = workspace_.tables[role];
-    tables_[role] = entry;
+    int64_t* const table = workspace_.tables[role];
+    const int piece = pieces_[role] = piece_of(role, first_output, inner_stride);
+    tables_[role] = table;
+    lane_multiple_ = std::lcm(piece, lane_multiple_);
     workspace_.reader.forget_mask();
-    // An odometer over the kept axes spares a division for each lane.
-    int64_t digits[Axes::kCapacity], offset = 0;
-    for (int d = kept.rank - 1; d >= 0; --d) {
-      digits[d] = first_output % kept.axis[d].size;
-      first_output /= kept.axis[d].size;
+
+    int entries = piece > inner_ ? outputs_ * inner_ / piece : outputs_;
+    if (list_) {
+      for (int o = 0; o < outputs_; ++o) table[o] = kept.locate(list_[o])[role] - origin_[role];
+    } else if (piece > inner_) {
+      count_offsets(role, kept.rank - 1, divide(first_output, kept.last().size), entries, table);
+    } else {
+      count_offsets(role, kept.rank, first_output, entries, table);
     }
-    for (int o = 0; o < outputs_; ++o) {
-      for (int i = 0; i < inner_; ++i) *entry++ = offset + i * inner_stride;
-      for (int d = kept.rank - 1; d >= 0; --d) {
+    if (piece < inner_) {
+      for (int o = entries - 1; o >= 0; --o) {
+        for (int i = inner_ - 1; i >= 0; --i) table[o * inner_ + i] = table[o] + i * inner_stride;
+      }
+      entries *= inner_;
+    }
+    for (int i = entries; i < layout_.wrap * entries; ++i)
+      table[i] = table[i - entries] + stream_.stride[role];
+  }
+
+  // The offsets of `count` positions over the first `rank` kept axes, from that of `first`.
+  void count_offsets(int role, int rank, int64_t first, int count, int64_t* to) const {
+    const Axes& kept = problem_.plan.kept;
+    if (rank == 0) return void(*to = 0);
+    // An odometer spares a division for each.
+    int64_t digits[Axes::kCapacity], offset = 0;
+    for (int d = rank - 1; d >= 0; --d) {
+      digits[d] = modulo(first, kept.axis[d].size);
+      first = divide(first, kept.axis[d].size);
+    }
+    const int64_t stride = kept.axis[rank - 1].stride[role];
+    for (int64_t run; count > 0; count -= run, to += run) {
+      run = std::min<int64_t>(count, kept.axis[rank - 1].size - digits[rank - 1]);
+#pragma GCC unroll 4
+      for (int i = 0; i < run; ++i) to[i] = offset + i * stride;
+      offset -= std::exchange(digits[rank - 1], 0) * stride;
+      for (int d = rank - 2; d >= 0; --d) {
         offset += kept.axis[d].stride[role];
         if (++digits[d] < kept.axis[d].size) break;
-        offset -= kept.axis[d].stride[role] * kept.axis[d].size;
-        digits[d] = 0;
+        offset -= kept.axis[d].stride[role] * std::exchange(digits[d], 0);
       }
-    }
-    const int width = outputs_ * inner_;
-    for (int lane = width; lane < lanes_; ++lane, ++entry) {
-      *entry = entry[-width] + stream_.stride[role];
     }
   }
 
@@ -131,20 +176,33 @@ class Traversal {
       fold(patch, row + at, output * vector_, fresh_ && at == 0);
     };
     const int together = std::max<int64_t>(divide(capacity_, std::max<int64_t>(body, 1)), 1);
+    const bool may_stop = together == 1 && tile_.can_settle();
+    int settled = 0;
     for (int output = 0; output < outputs_; output += together) {
-      for (int64_t at = 0; at < body; at += capacity_) {
-        fold_piece(output, std::min(together, outputs_ - output), at,
-                   std::min<int64_t>(capacity_, body - at));
+      for (int64_t at = 0, size; at < body; at += size) {
+        size = std::min<int64_t>(may_stop && row + at == 0 ? kFirstLook : capacity_, body - at);
+        fold_piece(output, std::min(together, outputs_ - output), at, size);
+        if (may_stop && tile_.count_settled(output * vector_, vector_) > 0) {
+          ++settled;
+          break;
+        }
       }
     }
+    settled_ = settled == outputs_;
     if (body < length) fold_piece(0, outputs_, body, length - body);
     fresh_ = false;
+  }
+
+  // The first lane mostly answers for all.
+  bool all_lanes_settled() const {
+    return tile_.count_settled(0, 1) == 1 && tile_.count_settled(0, lanes_) == lanes_;
   }
 
   void fold_across(const Offsets& start, int64_t row, int64_t length) {
     const int wrap = layout_.wrap;
     const auto fold_steps = [&](int64_t step, int steps, int lanes, bool ragged) {
-      const int most = capacity_ / steps & -vector_;
+      const int fitting = capacity_ / steps & -vector_;
+      const int most = lanes <= fitting ? lanes : fitting / lane_multiple_ * lane_multiple_;
       for (int lane = 0; lane < lanes; lane += most) {
         Patch patch{.origin = start + stream_.stride * (step * wrap),
                     .run_stride = stream_.stride * wrap,
@@ -159,7 +217,8 @@ class Traversal {
         }
         for (int role = 0; role < kRoles; ++role) {
           if (tables_[role]) {
-            patch.tables[role] = tables_[role] + lane;
+            patch.tables[role] = tables_[role] + lane / pieces_[role];
+            patch.pieces[role] = pieces_[role];
           } else {
             patch.origin.of[role] += lane * lane_stride_[role];
           }
@@ -169,10 +228,11 @@ class Traversal {
       fresh_ = false;
     };
     const int64_t whole = divide(length, wrap), left = length - whole * wrap;
-    for (int64_t step = 0; step < whole; step += layout_.steps) {
+    for (int64_t step = 0; step < whole && !settled_; step += layout_.steps) {
       fold_steps(step, std::min<int64_t>(layout_.steps, whole - step), lanes_, false);
+      if (row + (step + layout_.steps) * wrap < layout_.rows) settled_ = all_lanes_settled();
     }
-    if (left) fold_steps(whole, 1, left * outputs_ * inner_, true);
+    if (left && !settled_) fold_steps(whole, 1, left * outputs_ * inner_, true);
   }
 
   const Problem& problem_;
@@ -180,18 +240,22 @@ class Traversal {
   Workspace& workspace_;
   const Axis& stream_;
   const int vector_, capacity_, outputs_, inner_, lanes_;
+  const int32_t* const list_;  // if given, the outputs
   const Offsets origin_;
   Tile tile_;
   Panel panel_{};
   Offsets lane_stride_{};
   const int64_t* tables_[kRoles] = {};
+  int pieces_[kRoles] = {};
+  int lane_multiple_ = vector_;  // at which a step may be cut
   bool fresh_ = true;
+  bool settled_ = false;
 };
 
 }  // namespace
 
-Tile fold_tile(const Problem& problem, const Kernel& kernel, const Layout& layout, Range outputs,
-               Range rows, Workspace& workspace) {
+Folded fold_tile(const Problem& problem, const Kernel& kernel, const Layout& layout, Range outputs,
+                 Range rows, Workspace& workspace) {
   return Traversal(problem, kernel, layout, outputs, workspace).run(rows);
 }
 

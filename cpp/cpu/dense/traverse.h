@@ -5,8 +5,13 @@
 
 namespace jaxreduce::cpu {
 
+struct Folded {
+  Tile tile;
+  bool settled;  // no later term can change any of its outputs
+};
+
 // Folds the given rows of `outputs`. The first lanes of the result hold one state for each.
-Tile fold_tile(const Problem& problem, const Kernel& kernel, const Layout& layout, Range outputs,
-               Range rows, Workspace& workspace);
+Folded fold_tile(const Problem& problem, const Kernel& kernel, const Layout& layout, Range outputs,
+                 Range rows, Workspace& workspace);
 
 }  // namespace jaxreduce::cpu

@@ -10,6 +10,8 @@ struct Counters {
   std::atomic<int64_t> calls;
   std::atomic<int64_t> tasks;         // that were offered to other threads
   std::atomic<int64_t> redone;        // outputs that took the slow path
+  std::atomic<int64_t> tables;        // calls with unsorted ids that needed no sort
+  std::atomic<int64_t> stopped;       // walks that ended early, since the result was known
   std::atomic<int64_t> largest_heap;  // the most bytes of scratch that one call held
 
   void note_heap(int64_t bytes) {

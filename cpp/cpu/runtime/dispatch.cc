@@ -5,22 +5,37 @@
 
 namespace jaxreduce {
 
-#define JR_INSTRUCTION_SET(target)                               \
-  namespace target {                                             \
-  extern const cpu::Staging kStaging;                            \
-  JR_FOR_EACH_FAMILY(JR_DECLARE_FAMILY)                          \
-  static const cpu::InstructionSet* build() {                    \
-    auto* set = new cpu::InstructionSet{#target, &kStaging, {}}; \
-    Registry& registry = set->registry;                          \
-    JR_FOR_EACH_FAMILY(JR_ADD_FAMILY)                            \
-    return set;                                                  \
-  }                                                              \
+#define JR_SCATTERS(target)              \
+  namespace target {                     \
+  void add_scatters(Registry& registry); \
+  static const Registry* scatters() {    \
+    static Registry registry;            \
+    add_scatters(registry);              \
+    return &registry;                    \
+  }                                      \
   }
 
-JR_INSTRUCTION_SET(baseline)
+// The arguments after the name are the scatters with fewer lanes.
+#define JR_INSTRUCTION_SET(target, ...)                                                     \
+  JR_SCATTERS(target)                                                                       \
+  namespace target {                                                                        \
+  extern const cpu::Staging kStaging;                                                       \
+  JR_FOR_EACH_FAMILY(JR_DECLARE_FAMILY)                                                     \
+  static const cpu::InstructionSet* build() {                                               \
+    auto* set = new cpu::InstructionSet{#target, &kStaging, {}, {__VA_ARGS__, scatters()}}; \
+    Registry& registry = set->registry;                                                     \
+    JR_FOR_EACH_FAMILY(JR_ADD_FAMILY)                                                       \
+    return set;                                                                             \
+  }                                                                                         \
+  }
+
+JR_SCATTERS(baseline_single)
+JR_INSTRUCTION_SET(baseline, baseline_single::scatters())
 #ifdef JR_HAS_AVX
-JR_INSTRUCTION_SET(avx2)
-JR_INSTRUCTION_SET(avx512)
+JR_SCATTERS(avx2_single)
+JR_SCATTERS(avx2_half)
+JR_INSTRUCTION_SET(avx2, avx2_single::scatters(), avx2_half::scatters())
+JR_INSTRUCTION_SET(avx512, avx2_single::scatters(), avx2_half::scatters(), avx2::scatters())
 #endif
 
 namespace cpu {
@@ -48,6 +63,15 @@ const std::vector<const InstructionSet*>& supported() {
 std::atomic<const InstructionSet*> chosen = nullptr;
 
 }  // namespace
+
+const Scatter& InstructionSet::scatter_for(std::string_view op, int64_t width) const {
+  const Scatter* scatter = nullptr;
+  for (const Registry* each : scatters) {
+    scatter = static_cast<const Scatter*>(each->find(op)->reducer);
+    if (scatter->lanes >= width) break;
+  }
+  return *scatter;
+}
 
 std::vector<std::string> available_instruction_sets() {
   std::vector<std::string> names;

@@ -4,9 +4,19 @@
 #include <string>
 #include <vector>
 
-#include "cpu/runtime/kernel.h"
+#include "cpu/runtime/scatter.h"
 
 namespace jaxreduce::cpu {
+
+struct InstructionSet {
+  const char* name;
+  const Staging* staging;
+  Registry registry;
+  std::vector<const Registry*> scatters;  // by their lanes, increasing
+
+  // The one with the fewest lanes that hold a row, or else with the most.
+  const Scatter& scatter_for(std::string_view op, int64_t width) const;
+};
 
 // Those that this machine can run, from the baseline up.
 std::vector<std::string> available_instruction_sets();

@@ -12,9 +12,11 @@ class FloatEnvironment {
 #ifdef __x86_64__
   using Mode = uint32_t;
   static constexpr Mode kNearest = 0x1f80, kUpward = kNearest | 0x4000;
+  static constexpr Mode kFlushing = kNearest | 0x8000;  // results, and not operands
 #else
   using Mode = uint64_t;
   static constexpr Mode kNearest = 0, kUpward = 1 << 22;
+  static constexpr Mode kFlushing = kNearest;  // subnormals cost nothing here
 #endif
 
   // A compiler may move arithmetic across these, but not a call that reads and writes memory.

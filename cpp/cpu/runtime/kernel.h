@@ -53,12 +53,17 @@ struct Targets {
   uint16_t* undecided;
 };
 
+enum class FloatMode : uint8_t {
+  kNearest,
+  kUpward,
+  kFlushing,  // to nearest, and subnormal results may become 0
+};
+
 struct Kernel : Signature {
   int word_bytes;
   int min_block;
-  bool rounds_up;       // fold and merge must be called with the rounding mode set upward
+  FloatMode mode;       // in which fold, merge and reduce must be called
   bool reads_bfloat16;  // if unmasked
-  bool is_plain_sum;    // the exact sum of the elements themselves
   void (*clear)(States states, int groups);
   void (*fold)(States states, const Panel& panel, const Options& options);
   void (*merge)(States into, States from, int groups);
@@ -67,6 +72,8 @@ struct Kernel : Signature {
   // Folds and finishes outputs of up to kMaxStepsAtOnce terms, with no states in memory. It may be
   // null.
   bool (*reduce)(const Panel& panel, const Options& options, const Targets& targets);
+  // How many of the first `lanes` states no later term can change. It may be null.
+  int (*count_settled)(States states, int lanes, const Options& options);
 };
 
 // `runs` runs of `length` elements each.
@@ -79,6 +86,18 @@ struct Runs {
   const int32_t* starts = nullptr;  // if given to `transpose`, run r is at starts[r] * pitch
 };
 
+// For each of `runs` runs, `count` pieces. Piece i of run r starts offsets[i] elements past
+// data + r * pitch.
+struct Pieces {
+  const char* data;
+  ptrdiff_t pitch;
+  int runs;
+  const int64_t* offsets;
+  int count;
+  int bytes;  // of a piece
+  int element_bytes;
+};
+
 // What moves terms into the shape and type that a fold takes, and results out of it.
 struct Staging {
   int lanes;  // a power of two
@@ -87,24 +106,15 @@ struct Staging {
   // Each run becomes a lane, and the last fills up its vector. Reads up to 15 bytes past each run.
   void (*transpose)(const Runs& from, int element_bytes, char* to, ptrdiff_t to_pitch);
   void (*store)(const char* from, DType from_type, char* to, DType to_type, int count);
+  void (*copy_pieces)(const Pieces& from, char* to);
 
   // Writes the segment_key of each id.
   void (*make_keys)(const char* ids, DType type, int count, int64_t segments, uint32_t* keys);
   bool (*ids_ascend)(const char* ids, DType type, int count);
-  // Adds each term to the first double of entry key - first_key, of three, and takes it from the
-  // second. To be called with the rounding mode set upward.
-  void (*add_to_bounds)(const double* terms, const uint32_t* keys, int count, uint32_t first_key,
-                        double* table);
 
   // Division is too slow for how often these are needed.
   JR_INLINE int64_t padded(int64_t count) const { return (count + lanes - 1) & -int64_t{lanes}; }
   JR_INLINE int groups(int64_t count) const { return padded(count) >> __builtin_ctz(lanes); }
-};
-
-struct InstructionSet {
-  const char* name;
-  const Staging* staging;
-  Registry registry;
 };
 
 }  // namespace jaxreduce::cpu

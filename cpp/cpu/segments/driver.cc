@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <bitset>
+#include <cstring>
 #include <mutex>
 #include <ranges>
 #include <vector>
@@ -23,6 +24,8 @@ namespace {
 // A segment of more than this many elements waits for all the threads.
 constexpr int64_t kHugeSegment = 1 << 18;
 constexpr int64_t kTaskElements = 1 << 17;
+// Empty segments with this many outputs together are filled with the results of one.
+constexpr int64_t kFillElements = 32;
 
 class OneThread final : public Threads {
   int64_t size() const override { return 1; }
@@ -88,7 +91,34 @@ class Segments {
     for (int k = 0; k < one.result_count; ++k) {
       one.results[k].data += segment * width_ * size_of(one.results[k].dtype);
     }
+    one.exchange.first = -segment * width_;
     run_outputs(one, kernel_, staging_, threads);
+  }
+
+  // The empty segments from `first` on, if they are enough to be worth a fill.
+  Range empty_run(int64_t first, int64_t limit) const {
+    const int64_t least = first + ceil_div(kFillElements, width_);
+    if (least > limit || starts_[least] != starts_[first]) return {first, first};
+    return {first,
+            std::upper_bound(starts_ + least, starts_ + limit + 1, starts_[first]) - starts_ - 1};
+  }
+
+  void repeat_results(int64_t from, Range segments) const {
+    const auto repeat = [&](char* data, int64_t output_bytes) {
+      const int64_t row = width_ * output_bytes, total = segments.size() * row;
+      char* const to = data + segments.begin * row;
+      const std::span model(data + from * row, row);
+      if (std::ranges::all_of(model, std::logical_not())) return void(std::memset(to, 0, total));
+      if (total > 0) std::memcpy(to, model.data(), row);
+      // The copy doubles while it is in the first-level cache.
+      for (int64_t done = row, step = row; done < total;
+           done += step, step = done <= kTileBytes ? done : step) {
+        std::memcpy(to + done, to, std::min(step, total - done));
+      }
+    };
+    if (all_.stage == Stage::kPartial) repeat(all_.exchange.states, all_.exchange.pitch);
+    for (int k = 0; k < all_.result_count; ++k)
+      repeat(all_.results[k].data, size_of(all_.results[k].dtype));
   }
 
   // Calls `leave` for the segments that are long, or that it cannot decide.
@@ -100,7 +130,14 @@ class Segments {
         std::min(lane_capacity(kernel_, staging_.lanes), narrow ? kRaggedOutputs : kMaxTileLanes);
     const bool at_once = can_reduce_at_once(all_, kernel_) &&
                          (width_ == staging_.padded(width_) || width_ > 8 * staging_.lanes);
+    int64_t done_empty = -1;
     for (int64_t first = segments.begin; first < segments.end;) {
+      if (const Range empty = empty_run(first, segments.end); empty.size() > 0) {
+        if (done_empty < 0) leave(done_empty = first++);
+        repeat_results(done_empty, {first, empty.end});
+        first = empty.end;
+        continue;
+      }
       if (!is_short(first) || at_once) {
         if (!is_short(first) || !reduce_at_once(first, *workspace)) leave(first);
         ++first;
@@ -110,6 +147,7 @@ class Segments {
           std::min(first + divide(narrow ? capacity : capacity / 2, width_), segments.end);
       Range some{first, first + 1};
       while (some.end < limit && is_short(some.end) &&
+             (narrow || length(some.end) > 0 || width_ < kFillElements) &&
              (!narrow || (starts_[some.end + 1] - starts_[first]) * width_ <= kRaggedTerms)) {
         ++some.end;
       }
@@ -189,19 +227,19 @@ class Segments {
 
 }  // namespace
 
-void run_segments(const SegmentProblem& problem, const Kernel& kernel, const Staging& staging,
+void run_segments(const SegmentProblem& problem, const Kernel& kernel, const InstructionSet& set,
                   Threads& threads) {
   counters.calls.fetch_add(1, std::memory_order_relaxed);
   if (problem.outputs() == 0) return;
   const FloatEnvironment environment(FloatEnvironment::kNearest);
   prefer_huge_results(problem.columns, problem.outputs());
-  if (sum_in_tables(problem, IdOrder::kUnknown, kernel, staging, threads)) return;
+  if (fold_sorted_in_tables(problem, kernel, set, threads)) return;
   Grouping grouping = group_if_sorted(problem, threads);
   if (!grouping.starts) {
-    if (sum_in_tables(problem, IdOrder::kUnsorted, kernel, staging, threads)) return;
+    if (fold_unsorted_in_tables(problem, kernel, set, threads)) return;
     grouping = group_unsorted(problem, threads);
   }
-  Segments(problem, grouping, kernel, staging).run(threads);
+  Segments(problem, grouping, kernel, *set.staging).run(threads);
 }
 
 }  // namespace jaxreduce::cpu

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "core/segments.h"
-#include "cpu/runtime/kernel.h"
+#include "cpu/runtime/dispatch.h"
 #include "cpu/runtime/threads.h"
 
 namespace jaxreduce::cpu {
 
-void run_segments(const SegmentProblem& problem, const Kernel& kernel, const Staging& staging,
+void run_segments(const SegmentProblem& problem, const Kernel& kernel, const InstructionSet& set,
                   Threads& threads);
 
 }  // namespace jaxreduce::cpu

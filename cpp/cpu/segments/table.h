@@ -1,17 +1,19 @@
-// Exact sums of narrow rows need no order, so a task can add its rows straight to a table of
-// states.
+// Folds each row straight into its segment's states, wherever those fit in cache. That needs no
+// sort, which takes longer and up to three times the memory of the data.
 #pragma once
 
 #include "core/segments.h"
-#include "cpu/runtime/kernel.h"
+#include "cpu/runtime/dispatch.h"
 #include "cpu/runtime/threads.h"
 
 namespace jaxreduce::cpu {
 
-enum class IdOrder { kUnknown, kUnsorted };
+// Both return false if they do not apply, or left an output undecided.
 
-// Returns false if it does not apply, or left an output undecided.
-bool sum_in_tables(const SegmentProblem& problem, IdOrder order, const Kernel& kernel,
-                   const Staging& staging, Threads& threads);
+// For short segments, if the ids turn out to be sorted.
+bool fold_sorted_in_tables(const SegmentProblem& problem, const Kernel& kernel,
+                           const InstructionSet& set, Threads& threads);
+bool fold_unsorted_in_tables(const SegmentProblem& problem, const Kernel& kernel,
+                             const InstructionSet& set, Threads& threads);
 
 }  // namespace jaxreduce::cpu

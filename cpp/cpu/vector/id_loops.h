@@ -49,26 +49,4 @@ inline bool ids_ascend(const char* data, DType type, int count) {
   return ascend;
 }
 
-inline void add_to_bounds(const double* terms, const uint32_t* keys, int count, uint32_t first_key,
-                          double* table) {
-  using Pair = double __attribute__((vector_size(16), aligned(8), may_alias));
-  constexpr size_t kStateBytes = 3 * sizeof(double);
-  const uintptr_t origin = reinterpret_cast<uintptr_t>(table) - first_key * kStateBytes;
-  const auto add = [=](int i) JR_LAMBDA {
-    Pair& bounds = *reinterpret_cast<Pair*>(origin + keys[i] * kStateBytes);
-#if JR_VECTOR_BYTES >= 32
-    bounds = _mm_fmadd_pd(_mm_set1_pd(terms[i]), Pair{1, -1}, bounds);
-#else
-    bounds += Pair{terms[i], -terms[i]};
-#endif
-  };
-  // Neighbours often share a key, and would wait for each other.
-  const int share = count / 8;
-  for (int i = 0; i < share; ++i) {
-#pragma GCC unroll 8
-    for (int part = 0; part < 8; ++part) add(part * share + i);
-  }
-  for (int i = 8 * share; i < count; ++i) add(i);
-}
-
 }  // namespace jaxreduce::inline JR_TARGET

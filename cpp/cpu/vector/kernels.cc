@@ -2,6 +2,7 @@
 #include JR_FAMILY_HEADER
 
 #include "cpu/runtime/kernel.h"
+#include "cpu/vector/float_mode.h"
 #include "cpu/vector/transposer.h"
 #include "reducers/block.h"
 
@@ -130,7 +131,6 @@ struct Compiled {
       sizeof(Input) == 4 && R::kOperands == 1 && R::kMinBlock < kMaxBlock;
   // Converting into a tile leaves memory idle meanwhile, so the commonest case has its own loop.
   static constexpr bool kReadsBFloat16 = kIsCommon && kIsFloat<Input>;
-  static constexpr bool kRoundsUp = R::kRoundsUp && !kEmbedsRounding;
 
   // Register by register, so that a small state never touches the stack.
   template <class Copy>
@@ -262,23 +262,37 @@ struct Compiled {
                                                                                     targets);
   }
 
-  // A finish rounds to nearest, so it cannot share a call with a fold that sets the mode.
+  // A finish rounds to nearest, so it cannot share a call with a fold that rounds upward.
   static constexpr decltype(cpu::Kernel::reduce) reduce_if_possible() {
-    if constexpr (kIsCommon && !kRoundsUp) return reduce;
+    if constexpr (kIsCommon && mode_of<R>() != cpu::FloatMode::kUpward) return reduce;
+    return nullptr;
+  }
+
+  static constexpr decltype(cpu::Kernel::count_settled) count_settled_if_possible() {
+    if constexpr (kSettles<R>) {
+      return [](States states, int lanes, const Options& options) {
+        int count = 0;
+        for (int group = 0; group * kLanes < lanes; ++group) {
+          const uint32_t live = (1u << lesser_of(lanes - group * kLanes, kLanes)) - 1;
+          count += __builtin_popcount(lane_bits(R::settled(load(states, group), options)) & live);
+        }
+        return count;
+      };
+    }
     return nullptr;
   }
 
   static constexpr cpu::Kernel kValue = {signature_of<R, Compiled>(),
                                          sizeof(typename R::Word),
                                          R::kMinBlock,
-                                         kRoundsUp,
+                                         mode_of<R>(),
                                          kReadsBFloat16,
-                                         R::kIsPlainSum,
                                          clear,
                                          fold,
                                          merge,
                                          finish,
-                                         reduce_if_possible()};
+                                         reduce_if_possible(),
+                                         count_settled_if_possible()};
 };
 
 }  // namespace

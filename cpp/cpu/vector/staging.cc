@@ -1,6 +1,7 @@
 // Conversion and transposition of cache-sized tiles. Compiled for each instruction set.
 #include "cpu/runtime/kernel.h"
 #include "cpu/vector/id_loops.h"
+#include "cpu/vector/pieces.h"
 #include "cpu/vector/transposer.h"
 #include "math/half.h"
 
@@ -114,7 +115,12 @@ void store_as(const char* from, char* to, int count) {
     using Bits = std::conditional_t<kIsFloat<To> && sizeof(To) == 2, uint16_t, To>;
     for (int i = 0; i < count; i += kLanes) {
       const auto narrowed = [&](auto x) JR_LAMBDA {
-        return __builtin_convertvector(x.part[0], native::Register<Bits, kLanes * sizeof(Bits)>);
+#if JR_VECTOR_BYTES == 64
+        if constexpr (sizeof(Bits) == 1)
+          return native::Register<Bits, 16>(_mm512_cvtepi32_epi8(__m512i(x.part[0])));
+        else
+#endif
+          return __builtin_convertvector(x.part[0], native::Register<Bits, kLanes * sizeof(Bits)>);
       };
       const auto x = cast<std::conditional_t<kIsFloat<To>, float, int32_t>>(
           Lanes<From>::load(from + i * sizeof(From)));
@@ -146,7 +152,7 @@ void store(const char* from, DType from_type, char* to, DType to_type, int count
 
 }  // namespace
 
-extern const cpu::Staging kStaging = {kLanes,    convert,    transpose,    store,
-                                      make_keys, ids_ascend, add_to_bounds};
+extern const cpu::Staging kStaging = {kLanes,        convert,   transpose, store,
+                                      copy_pieces<>, make_keys, ids_ascend};
 
 }  // namespace jaxreduce::inline JR_TARGET

@@ -187,8 +187,8 @@ void call_kernel(Call call, std::optional<Stage> stage, std::vector<Array>& argu
     run(problem, static_cast<const Kernel&>(reducer), *set.staging, helpers);
   } else {
     SegmentProblem problem;
-    const Signature& reducer = decode_segments(call, set.registry, problem);
-    run_segments(problem, static_cast<const Kernel&>(reducer), *set.staging, helpers);
+    const Signature& reducer = decode_segments(call, Stage::kWhole, set.registry, problem);
+    run_segments(problem, static_cast<const Kernel&>(reducer), set, helpers);
   }
 }
 
@@ -321,7 +321,7 @@ int main(int argc, char** argv) {
     cpu::use_instruction_set(name);
     cpu::instruction_set().registry.for_each(
         [&](const std::string& op, const Reduction& reduction) {
-          const bool common = static_cast<const cpu::Kernel*>(reduction.reducer)->is_plain_sum;
+          const bool common = op.starts_with("sum_f");
           for (int i = 0; i < rounds * (common ? 4 : 1); ++i)
             checked += cpu::run_one(op, reduction);
           // A few rounds may bring no sum that cancels.
