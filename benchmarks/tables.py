@@ -71,4 +71,4 @@ def in_brief(title: str, timings: Sequence[Timing]) -> str:
 def update_manual(suite: str, text: str) -> None:
     """Replaces what stands between the suite's two comments, if the manual has them."""
     pattern = rf"(?s)(?<=<!-- {suite} -->\n).*?(?=<!-- end -->)"
-    MANUAL.write_text(re.sub(pattern, lambda _: text, MANUAL.read_text()))
+    MANUAL.write_text(re.sub(pattern, lambda _: text, MANUAL.read_text(), count=1))
