@@ -7,6 +7,7 @@ import awkward
 import eager
 import fused
 import jax
+import products
 import reductions
 import segments
 import sharded
@@ -35,9 +36,10 @@ SUITES = {
         segments.unsorted_segments,
         segments.segment_softmaxes,
         sharded.sharded,
+        products.products,
     )
 }
-FIXED_SIZES = ("small", "eager", "awkward", "sharded")
+FIXED_SIZES = ("small", "eager", "awkward", "sharded", "products")
 
 
 def main() -> None:

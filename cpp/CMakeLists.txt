@@ -1,8 +1,9 @@
-add_library(core STATIC core/plan.cc core/registry.cc ffi/call.cc)
+file(GLOB core_sources CONFIGURE_DEPENDS core/*.cc ffi/*.cc)
+add_library(core STATIC ${core_sources})
 target_include_directories(core SYSTEM PUBLIC "${JAXLIB_DIR}/include")
 target_link_libraries(core PUBLIC settings)
 
-file(GLOB driver_sources CONFIGURE_DEPENDS cpu/runtime/*.cc cpu/dense/*.cc cpu/segments/*.cc)
+file(GLOB driver_sources CONFIGURE_DEPENDS cpu/runtime/*.cc cpu/dense/*.cc cpu/segments/*.cc cpu/matmul/*.cc)
 add_library(cpu STATIC ${driver_sources})
 target_link_libraries(cpu PUBLIC core)
 
@@ -26,7 +27,7 @@ function(add_vector_code name vector_bytes units)
   endforeach()
 endfunction()
 
-set(all_units staging scatter ${FAMILIES})
+set(all_units staging scatter products ${FAMILIES})
 add_vector_code(baseline 16 "${all_units}")
 add_vector_code(baseline_single 0 scatter)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT JAXREDUCE_BASELINE_ONLY)

@@ -14,9 +14,9 @@ target_link_libraries(device_settings INTERFACE settings)
 target_compile_options(device_settings INTERFACE --fmad=false --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra
                        $<$<BOOL:${JAXREDUCE_WERROR}>:-Werror=all-warnings -Xcompiler=-Werror>)
 
-add_library(cuda_grouping OBJECT grouping.cu)
-target_link_libraries(cuda_grouping PRIVATE device_settings)
-target_sources(_cuda PRIVATE $<TARGET_OBJECTS:cuda_grouping>)
+add_library(cuda_others OBJECT ${CUDA_DEVICE_SOURCES})
+target_link_libraries(cuda_others PRIVATE device_settings)
+target_sources(_cuda PRIVATE $<TARGET_OBJECTS:cuda_others>)
 
 foreach(family ${FAMILIES})
   add_family(cuda_${family} kernels.cu ${family})

@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "core/contraction.h"
 #include "cuda/pass.h"
 
 namespace jaxreduce::cuda {
@@ -14,5 +15,9 @@ void run(const Problem& problem, const Kernel& kernel, std::span<char> scratch,
 // `scratch` must hold the grouping: see docs/export.md.
 void run_segments(const SegmentProblem& problem, const Kernel& kernel, std::span<char> scratch,
                   const Tuning& tuning, cudaStream_t stream);
+
+// Without estimates, this is `run`.
+void run_contraction(const Contraction& contraction, const Kernel& kernel, std::span<char> scratch,
+                     const Tuning& tuning, cudaStream_t stream);
 
 }  // namespace jaxreduce::cuda

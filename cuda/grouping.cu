@@ -5,30 +5,11 @@
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_segmented_radix_sort.cuh>
 
-#include "cuda/checks.h"
+#include "cuda/flat.cuh"
 #include "cuda/grouping.h"
 
 namespace jaxreduce::cuda {
 namespace {
-
-constexpr int kThreads = 256;
-constexpr int kMostBlocks = 2048;
-
-template <class Visit>
-__device__ __forceinline__ void for_each_index(int64_t count, Visit visit) {
-  const int64_t step = int64_t{kThreads} * gridDim.x;
-  for (int64_t i = int64_t{kThreads} * blockIdx.x + threadIdx.x; i < count; i += step) visit(i);
-}
-
-template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), int64_t count, cudaStream_t stream,
-            const Arguments&... arguments) {
-  cudaLaunchConfig_t config = {};
-  config.gridDim = int(std::min<int64_t>(count / kThreads + 1, kMostBlocks));
-  config.blockDim = kThreads;
-  config.stream = stream;
-  check(cudaLaunchKernelEx(&config, kernel, arguments...));
-}
 
 struct Ids {
   Operand ids;

@@ -57,6 +57,11 @@ class Backend {
     run_segments(problem, static_cast<const Kernel&>(reducer), scratch_, current_tuning(), stream_);
   }
 
+  void run(const Contraction& contraction, const Signature& reducer) const {
+    run_contraction(contraction, static_cast<const Kernel&>(reducer), scratch_, current_tuning(),
+                    stream_);
+  }
+
  private:
   cudaStream_t stream_;
   std::span<char> scratch_;

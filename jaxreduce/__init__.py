@@ -1,5 +1,7 @@
 """Correctly rounded, reproducible and fast reductions for JAX, with jax.numpy's signatures."""
 
+from jaxreduce._functions.contractions import conv_general_dilated, dot_general, matmul
+from jaxreduce._functions.einsum import einsum
 from jaxreduce._functions.extremes import max, min, nanmax, nanmin
 from jaxreduce._functions.indices import take
 from jaxreduce._functions.logical import all, any, count_nonzero
@@ -12,7 +14,7 @@ from jaxreduce._functions.norms import (
     sum_squares,
     vector_norm,
 )
-from jaxreduce._functions.pairwise import average, squared_distance, vecdot
+from jaxreduce._functions.pairwise import average, squared_distance, vdot, vecdot
 from jaxreduce._functions.positions import argmax, argmin, nanargmax, nanargmin
 from jaxreduce._functions.products import nanprod, prod
 from jaxreduce._functions.reduce import reduce
@@ -37,8 +39,11 @@ __all__ = [
     "argmin",
     "average",
     "broadcast_to",
+    "conv_general_dilated",
     "count_nonzero",
     "cross_entropy",
+    "dot_general",
+    "einsum",
     "export_checks",
     "global_norm",
     "l1_norm",
@@ -46,6 +51,7 @@ __all__ = [
     "l3_norm",
     "log_softmax",
     "logsumexp",
+    "matmul",
     "max",
     "mean",
     "mean_var",
@@ -77,6 +83,7 @@ __all__ = [
     "sum_squares",
     "take",
     "var",
+    "vdot",
     "vecdot",
     "vector_norm",
 ]

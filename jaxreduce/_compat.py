@@ -92,6 +92,14 @@ def lower_unchecked(function: Callable[..., Any], ctx: Any, values: Sequence[Any
         return lower(plain, *values)
 
 
+def before_transposing(value: Any, aval: Any) -> tuple[Any, list[int]]:
+    """The lowered array that an unsharded `value` transposes, and where each of its axes went."""
+    if getattr(value.owner, "name", None) != "stablehlo.transpose" or any(aval.sharding.spec):
+        return value, list(range(aval.ndim))
+    permutation = list(value.owner.attributes["permutation"])
+    return value.owner.operands[0], [permutation.index(d) for d in range(aval.ndim)]
+
+
 class Partitioning:
     """XLA's hook for splitting a custom call. Creating this raises ImportError if JAX lacks it."""
 
@@ -124,11 +132,13 @@ class Partitioning:
         register()
         self._for_plugins(register)
 
-    def tiling(self, sharding: jax.NamedSharding, shape: Any) -> Any:
-        """The sharding in XLA's form, for an array or for each of a tuple of like arrays."""
-        if not shape.is_tuple():
-            return sharding._to_xla_hlo_sharding(len(shape.dimensions()))
-        return self._tuple_sharding(shape, [self.tiling(sharding, s) for s in shape.tuple_shapes()])
+    def tiling(self, sharding: jax.NamedSharding, rank: int) -> Any:
+        """The sharding in XLA's form."""
+        return sharding._to_xla_hlo_sharding(rank)
+
+    def together(self, shape: Any, tilings: Sequence[Any]) -> Any:
+        """The tiling of a tuple of arrays, or of one."""
+        return self._tuple_sharding(shape, tilings) if shape.is_tuple() else tilings[0]
 
     def shard_module(
         self, function: Callable[..., Any], shards: Sequence[Any], mesh: AbstractMesh, platform: str

@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "cpu/dense/driver.h"
+#include "cpu/matmul/driver.h"
 #include "cpu/runtime/counters.h"
 #include "cpu/runtime/dispatch.h"
 #include "cpu/segments/driver.h"
@@ -29,6 +30,10 @@ class Backend final : Threads {
 
   void run(const SegmentProblem& problem, const Signature& reducer) {
     run_segments(problem, static_cast<const Kernel&>(reducer), set_, *this);
+  }
+
+  void run(const Contraction& contraction, const Signature& reducer) {
+    run_contraction(contraction, static_cast<const Kernel&>(reducer), set_, *this);
   }
 
  private:
@@ -84,6 +89,8 @@ NB_MODULE(_cpu, module) {
     totals["tasks"] = counters.tasks.load();
     totals["redone"] = counters.redone.load();
     totals["tables"] = counters.tables.load();
+    totals["tiles"] = counters.tiles.load();
+    totals["compensated"] = counters.compensated.load();
     totals["stopped"] = counters.stopped.load();
     totals["largest_heap"] = counters.largest_heap.exchange(0);  // since the last look
     return totals;

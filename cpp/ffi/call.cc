@@ -6,11 +6,10 @@
 #include <optional>
 #include <utility>
 
+#include "ffi/decoding.h"
+
 namespace jaxreduce {
 namespace {
-
-// Counts of terms are held in doubles.
-constexpr int64_t kMaxElements = int64_t{1} << 53;
 
 DType real_dtype(ffi::DataType type) {
   switch (type) {
@@ -33,65 +32,10 @@ DType real_dtype(ffi::DataType type) {
   }
 }
 
-const Signature& find_reducer(const Registry& registry, const Call& call, Problem& problem) {
-  const Reduction* reduction = registry.find(call.op);
-  require(reduction, "there is no such reduction");
-  problem.options = reduction->options;
-  if (!(call.flags & kUseSlowPath)) return *reduction->reducer;
-  require(reduction->reducer->slow_path, "this reduction has no slow path");
-  return *reduction->reducer->slow_path;
-}
-
 Operand read_terms(const Buffer& buffer, const Signature& reducer, const Options& options) {
   require(options.truth || is_float(reducer.input) || !is_float(buffer.dtype),
           "a reduction of integers cannot read floats");
   return {buffer.data, buffer.dtype, buffer.size};
-}
-
-template <class T>
-T attribute(const ffi::Dictionary& attributes, std::string_view name) {
-  const ffi::ErrorOr<T> value = attributes.get<T>(name);
-  if (value.has_value()) return *value;
-  throw std::invalid_argument(std::string(name) + " is missing, or has the wrong type");
-}
-
-// `taken` attributes have been read.
-void read_optional_attributes(const ffi::Dictionary& attributes, size_t taken, Call& call) {
-  if (attributes.size() == taken) return;
-  if (attributes.contains("rounding")) {
-    call.rounding = attribute<ffi::Span<const int64_t>>(attributes, "rounding");
-    ++taken;
-  }
-  if (attributes.contains("ballast")) {
-    if (attribute<bool>(attributes, "ballast")) require(call.arg_count--, "an argument is missing");
-    ++taken;
-  }
-  require(attributes.size() == taken, "an attribute is unknown");
-}
-
-FloatFormat read_rounding(ffi::Span<const int64_t> rounding, DType result) {
-  if (rounding.size() == 0) return format_of(result);
-  constexpr FloatFormat kFinest = format_of(DType::kBF16);
-  require(rounding.size() == 2 && rounding[0] >= 1 && rounding[0] <= kFinest.precision &&
-              rounding[1] >= kFinest.min_exponent - 1 && rounding[1] <= 0 && result == DType::kF32,
-          "rounding must be a precision of 1 to 8 and an exponent of -127 to 0, for float32");
-  return {int(rounding[0]), int(rounding[1])};
-}
-
-void read_results(const Call& call, size_t count, int64_t outputs, const Signature& reducer,
-                  Problem& problem) {
-  require(count >= 1 && count <= size_t(reducer.outputs), "the number of results is wrong");
-  for (size_t i = 0; i < count; ++i) {
-    const Buffer buffer = result(call.rets, i);
-    require(buffer.size == outputs, "a result has the wrong size");
-    require(is_float(buffer.dtype) == is_float(reducer.output) &&
-                size_of(buffer.dtype) <= size_of(reducer.output),
-            "a result has a dtype that this reduction cannot give");
-    problem.results[i] = {buffer.data, buffer.dtype};
-  }
-  problem.result_count = count;
-  problem.options.format = read_rounding(call.rounding, problem.results[0].dtype);
-  problem.options.results = count;
 }
 
 // Walks an operand's axes from the innermost outwards, in the order of the first operand's.
@@ -248,6 +192,62 @@ Buffer result(const ffi::RemainingRets& rets, size_t index) {
   return Buffer(**buffer);
 }
 
+const Signature& find_reducer(const Registry& registry, const Call& call, Problem& problem) {
+  const Reduction* reduction = registry.find(call.op);
+  require(reduction, "there is no such reduction");
+  problem.options = reduction->options;
+  if (!(call.flags & kUseSlowPath)) return *reduction->reducer;
+  require(reduction->reducer->slow_path, "this reduction has no slow path");
+  return *reduction->reducer->slow_path;
+}
+
+void read_optional_attributes(const ffi::Dictionary& attributes, size_t taken, Call& call) {
+  if (attributes.size() == taken) return;
+  if (attributes.contains("rounding")) {
+    call.rounding = attribute<ffi::Span<const int64_t>>(attributes, "rounding");
+    ++taken;
+  }
+  if (attributes.contains("ballast")) {
+    if (attribute<bool>(attributes, "ballast")) require(call.arg_count--, "an argument is missing");
+    ++taken;
+  }
+  require(attributes.size() == taken, "an attribute is unknown");
+}
+
+FloatFormat read_rounding(ffi::Span<const int64_t> rounding, DType result) {
+  if (rounding.size() == 0) return format_of(result);
+  constexpr FloatFormat kFinest = format_of(DType::kBF16);
+  require(rounding.size() == 2 && rounding[0] >= 1 && rounding[0] <= kFinest.precision &&
+              rounding[1] >= kFinest.min_exponent - 1 && rounding[1] <= 0 && result == DType::kF32,
+          "rounding must be a precision of 1 to 8 and an exponent of -127 to 0, for float32");
+  return {int(rounding[0]), int(rounding[1])};
+}
+
+void read_results(const Call& call, size_t count, int64_t outputs, const Signature& reducer,
+                  Problem& problem) {
+  require(count >= 1 && count <= size_t(reducer.outputs), "the number of results is wrong");
+  for (size_t i = 0; i < count; ++i) {
+    const Buffer buffer = result(call.rets, i);
+    require(buffer.size == outputs, "a result has the wrong size");
+    require(is_float(buffer.dtype) == is_float(reducer.output) &&
+                size_of(buffer.dtype) <= size_of(reducer.output),
+            "a result has a dtype that this reduction cannot give");
+    problem.results[i] = {buffer.data, buffer.dtype};
+  }
+  problem.result_count = count;
+  problem.options.format = read_rounding(call.rounding, problem.results[0].dtype);
+  problem.options.results = count;
+}
+
+void read_window(const Call& call, const Buffer& window, const Signature& reducer,
+                 StateExchange& exchange) {
+  read_emitted_states(call, reducer, exchange);
+  require(window.dtype == DType::kI32 && (window.size == 1 || window.size == exchange.count),
+          "the window must be one int32, or one for each state");
+  (window.size == 1 ? exchange.window : exchange.list) =
+      reinterpret_cast<const int32_t*>(window.data);
+}
+
 void read_attributes(const ffi::Dictionary& attributes, Call& call) {
   call.op = attribute<std::string_view>(attributes, "op");
   call.axes = attribute<ffi::Span<const int64_t>>(attributes, "axes");
@@ -291,13 +291,7 @@ const Signature& decode(const Call& call, Stage stage, const Registry& registry,
   }
 
   if (stage == Stage::kPartial) {
-    const Buffer window = argument(call.args, next++);
-    read_emitted_states(call, *reducer, problem.exchange);
-    require(
-        window.dtype == DType::kI32 && (window.size == 1 || window.size == problem.exchange.count),
-        "the window must be one int32, or one for each state");
-    (window.size == 1 ? problem.exchange.window : problem.exchange.list) =
-        reinterpret_cast<const int32_t*>(window.data);
+    read_window(call, argument(call.args, next++), *reducer, problem.exchange);
   } else {
     if (call.flags & kHasInitial) read_initial(argument(call.args, next++), *reducer, problem);
     read_results(call, results, problem.plan.kept.count, *reducer, problem);

@@ -6,6 +6,7 @@
 //   const Registry& registry();
 //   void run(const Problem&, const Signature&);
 //   void run(const SegmentProblem&, const Signature&);
+//   void run(const Contraction&, const Signature&);
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -14,6 +15,7 @@
 #include <string>
 
 #include "ffi/call.h"
+#include "ffi/contraction.h"
 
 namespace jaxreduce {
 
@@ -37,10 +39,9 @@ ffi::Error report_errors(const Call& call, Body body) {
 
 template <Stage kStage>
 struct DenseTarget {
-  static constexpr auto read = read_attributes;
-
   template <class Backend>
-  static void run(const Call& call, Backend backend) {
+  static void run(const ffi::Dictionary& attributes, Call& call, Backend backend) {
+    read_attributes(attributes, call);
     Problem problem;
     backend.run(problem, decode(call, kStage, backend.registry(), problem));
   }
@@ -48,14 +49,20 @@ struct DenseTarget {
 
 template <Stage kStage>
 struct SegmentTarget {
-  static void read(const ffi::Dictionary& attributes, Call& call) {
-    read_segment_attributes(attributes, kStage, call);
-  }
-
   template <class Backend>
-  static void run(const Call& call, Backend backend) {
+  static void run(const ffi::Dictionary& attributes, Call& call, Backend backend) {
+    read_segment_attributes(attributes, kStage, call);
     SegmentProblem problem;
     backend.run(problem, decode_segments(call, kStage, backend.registry(), problem));
+  }
+};
+
+template <Stage kStage>
+struct ContractionTarget {
+  template <class Backend>
+  static void run(const ffi::Dictionary& attributes, Call& call, Backend backend) {
+    Contraction problem;
+    backend.run(problem, decode_contraction(attributes, call, kStage, backend.registry(), problem));
   }
 };
 
@@ -66,9 +73,8 @@ XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
                           ffi::RemainingRets rets) {
       Call call{args, rets};
       return report_errors(call, [&] {
-        Target::read(attributes, call);
         if (Backend::kIsDevice) require(call.ret_count--, "a result is missing");
-        Target::run(call, Backend(context, call));
+        Target::run(attributes, call, Backend(context, call));
       });
     };
     auto binding =
@@ -91,7 +97,9 @@ Handlers common_handlers() {
           {"jaxreduce_partial_v1", handler<Backend, DenseTarget<Stage::kPartial>>},
           {"jaxreduce_combine_v1", handler<Backend, DenseTarget<Stage::kCombine>>},
           {"jaxreduce_segment_v1", handler<Backend, SegmentTarget<Stage::kWhole>>},
-          {"jaxreduce_segment_partial_v1", handler<Backend, SegmentTarget<Stage::kPartial>>}};
+          {"jaxreduce_segment_partial_v1", handler<Backend, SegmentTarget<Stage::kPartial>>},
+          {"jaxreduce_contract_v1", handler<Backend, ContractionTarget<Stage::kWhole>>},
+          {"jaxreduce_contract_partial_v1", handler<Backend, ContractionTarget<Stage::kPartial>>}};
 }
 
 inline void define_handlers(nanobind::module_& module, const Handlers& handlers) {

@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from jaxreduce._primitives.groups import Along
 from jaxreduce._primitives.view import view
 
 Axis = int | Sequence[int] | None
+AxisName = Hashable | Sequence[Hashable]
 
 
 def _check_supported(name: str, argument: str, dtype: DType) -> None:
@@ -128,6 +129,27 @@ def axes(name: str, axis: Any, rank: int) -> Axes:
     return tuple(sorted(listed_axes(name, axis, rank)))
 
 
+def device_axes(name: str, axis_name: AxisName | None) -> tuple[Hashable, ...]:
+    if axis_name is None:
+        return ()
+    names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    if len(set(names)) < len(names):
+        raise ValueError(f"jr.{name}: `axis_name` has a duplicate in {names}. Name each axis once.")
+    for entry in names:
+        try:
+            lax.axis_size(entry)
+        except NameError as error:
+            raise NameError(
+                f"jr.{name}: `axis_name` {entry!r} is unbound. Call this inside a shard_map, pmap "
+                "or vmap that names the axis."
+            ) from error
+    return names
+
+
+def over_devices(name: str, groups: Along, axis_name: AxisName | None) -> Along:
+    return dataclasses.replace(groups, devices=device_axes(name, axis_name))
+
+
 def with_rank(x: Array, rank: int) -> Array:
     return view(x, [*[None] * (rank - x.ndim), *range(x.ndim)])
 
@@ -174,12 +196,17 @@ def operands(
 
 
 def terms(
-    name: str, a: ArrayLike, axis: Axis, where: ArrayLike | None, out: object = None
+    name: str,
+    a: ArrayLike,
+    axis: Axis,
+    where: ArrayLike | None,
+    out: object = None,
+    axis_name: AxisName | None = None,
 ) -> tuple[Along, Array]:
     """The arguments that nearly every reduction has."""
     no_out(name, out)
     groups, (x,) = operands(name, axis, where, a=array(name, a))
-    return groups, x
+    return over_devices(name, groups, axis_name), x
 
 
 def without_nan(groups: Along, x: Array, dtype: DType) -> Along:

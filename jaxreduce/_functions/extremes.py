@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxreduce._functions import arguments
-from jaxreduce._functions.arguments import Axis, squeeze
+from jaxreduce._functions.arguments import Axis, AxisName, squeeze
 from jaxreduce._functions.boundary import public
 from jaxreduce._kernels import dtypes
 from jaxreduce._primitives.elementwise import converted
@@ -54,13 +54,15 @@ def min(
     keepdims: bool = False,
     initial: ArrayLike | None = None,
     where: ArrayLike | None = None,
+    *,
+    axis_name: AxisName | None = None,
 ) -> Array:
     """`jax.numpy.min`. NaN always wins, and -0 is less than +0.
 
     >>> print(jr.min(jnp.array([0.0, -0.0])))
     -0.0
     """
-    terms = arguments.terms("min", a, axis, where, out)
+    terms = arguments.terms("min", a, axis, where, out, axis_name)
     return _select("min", terms, keepdims, initial, lowest=True)
 
 
@@ -75,13 +77,14 @@ def max(
     *,
     out_sharding: Any = None,
     reduction_order: Any = None,
+    axis_name: AxisName | None = None,
 ) -> Array:
     """`jax.numpy.max`. NaN always wins, and +0 is greater than -0, in any `reduction_order`.
 
     >>> print(jr.max(jnp.ones(4096).at[0].set(jnp.nan)))
     nan
     """
-    terms = arguments.terms("max", a, axis, where, out)
+    terms = arguments.terms("max", a, axis, where, out, axis_name)
     return _select("max", terms, keepdims, initial, lowest=False)
 
 

@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxreduce._functions import arguments
-from jaxreduce._functions.arguments import Axis, squeeze
+from jaxreduce._functions.arguments import Axis, AxisName, squeeze
 from jaxreduce._functions.boundary import public
 from jaxreduce._kernels import dtypes
 from jaxreduce._primitives import logical
@@ -40,6 +40,8 @@ def logsumexp(
     keepdims: bool = False,
     return_sign: bool = False,
     where: ArrayLike | None = None,
+    *,
+    axis_name: AxisName | None = None,
 ) -> Array | tuple[Array, Array]:
     """`jax.nn.logsumexp`, in one read, with finite gradients where a whole slice is -inf.
 
@@ -51,6 +53,7 @@ def logsumexp(
         given["b"] = arguments.array("logsumexp", b, "b")
     dtype = dtypes.inexact_of(jnp.result_type(*given.values()))
     groups, arrays = arguments.operands("logsumexp", axis, where, **given)
+    groups = arguments.over_devices("logsumexp", groups, axis_name)
 
     if dtypes.is_complex(dtype):
         value, sign = _complex_logsumexp(groups, *(converted(x, dtype) for x in arrays))

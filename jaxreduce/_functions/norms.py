@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxreduce._functions import arguments
-from jaxreduce._functions.arguments import Axis, squeeze
+from jaxreduce._functions.arguments import Axis, AxisName, squeeze
 from jaxreduce._functions.boundary import public
 from jaxreduce._functions.extremes import require_terms
 from jaxreduce._kernels import dtypes
@@ -57,13 +57,15 @@ def l1_norm(
     dtype: DTypeLike | None = None,
     keepdims: bool = False,
     where: ArrayLike | None = None,
+    axis_name: AxisName | None = None,
 ) -> Array:
     """The sum of magnitudes, rounded once for real input. Integers promote as in `sum`.
 
     >>> print(jr.l1_norm(jnp.array([3.0, -4.0])))
     7.0
     """
-    return _norm("l1_norm", 1, arguments.terms("l1_norm", a, axis, where), dtype, keepdims)
+    terms = arguments.terms("l1_norm", a, axis, where, axis_name=axis_name)
+    return _norm("l1_norm", 1, terms, dtype, keepdims)
 
 
 @public()
@@ -74,13 +76,15 @@ def l2_norm(
     dtype: DTypeLike | None = None,
     keepdims: bool = False,
     where: ArrayLike | None = None,
+    axis_name: AxisName | None = None,
 ) -> Array:
     """The Euclidean norm, rounded once, with no overflow or underflow of the squares.
 
     >>> print(jr.l2_norm(jnp.array([100, 240], jnp.float16)))
     260.0
     """
-    return _norm("l2_norm", 2, arguments.terms("l2_norm", a, axis, where), dtype, keepdims)
+    terms = arguments.terms("l2_norm", a, axis, where, axis_name=axis_name)
+    return _norm("l2_norm", 2, terms, dtype, keepdims)
 
 
 @public()
@@ -91,13 +95,15 @@ def l3_norm(
     dtype: DTypeLike | None = None,
     keepdims: bool = False,
     where: ArrayLike | None = None,
+    axis_name: AxisName | None = None,
 ) -> Array:
     """The cube root of the sum of cubed magnitudes, with no overflow or underflow of the cubes.
 
     >>> print(jr.l3_norm(jnp.array([3.0, 4.0, 5.0]) * 2.0**50) / 2.0**50)
     6.0
     """
-    return _norm("l3_norm", 3, arguments.terms("l3_norm", a, axis, where), dtype, keepdims)
+    terms = arguments.terms("l3_norm", a, axis, where, axis_name=axis_name)
+    return _norm("l3_norm", 3, terms, dtype, keepdims)
 
 
 @public()
@@ -108,18 +114,26 @@ def sum_squares(
     dtype: DTypeLike | None = None,
     keepdims: bool = False,
     where: ArrayLike | None = None,
+    axis_name: AxisName | None = None,
 ) -> Array:
     """The sum of squared magnitudes, rounded once. Integers promote as in `sum`.
 
     >>> print(jr.sum_squares(jnp.array([3.0, 4.0j])))
     25.0
     """
-    return _norm("sum_squares", 2, arguments.terms("sum_squares", a, axis, where), dtype, keepdims)
+    terms = arguments.terms("sum_squares", a, axis, where, axis_name=axis_name)
+    return _norm("sum_squares", 2, terms, dtype, keepdims)
 
 
 @public()
 def vector_norm(
-    x: ArrayLike, /, *, axis: Axis = None, keepdims: bool = False, ord: float | str | None = 2
+    x: ArrayLike,
+    /,
+    *,
+    axis: Axis = None,
+    keepdims: bool = False,
+    ord: float | str | None = 2,
+    axis_name: AxisName | None = None,
 ) -> Array:
     """`jax.numpy.linalg.vector_norm`. Powers are taken of scaled elements, so they cannot overflow.
 
@@ -128,6 +142,7 @@ def vector_norm(
     """
     a = arguments.array("vector_norm", x, "x")
     groups = Along(arguments.axes("vector_norm", axis, a.ndim))
+    groups = arguments.over_devices("vector_norm", groups, axis_name)
     if isinstance(arguments.static("vector_norm", "ord", ord), str):
         raise ValueError(f"jr.vector_norm: `ord` is {ord!r}. Pass a number, such as 2 or jnp.inf.")
     order = 2.0 if ord is None else float(ord)
@@ -153,7 +168,12 @@ def vector_norm(
 
 
 @public()
-def global_norm(pytree: Any, *, dtype: DTypeLike | None = None) -> Array:
+def global_norm(
+    pytree: Any,
+    *,
+    dtype: DTypeLike | None = None,
+    axis_name: AxisName | None = None,
+) -> Array:
     """The 2-norm of all the leaves together, by default in float32 or the widest leaf's precision.
 
     >>> print(jr.global_norm({"w": jnp.full((2, 2), 200, jnp.float16), "b": jnp.array([300.0])}))
@@ -166,4 +186,5 @@ def global_norm(pytree: Any, *, dtype: DTypeLike | None = None) -> Array:
         raise TypeError(
             f"jr.global_norm: `dtype` is {result_dtype}. Pass a real floating-point type, or None."
         )
-    return norms.norm_of_all(None, leaves, dtype=result_dtype)["value"]
+    groups = arguments.over_devices("global_norm", Along(()), axis_name)
+    return norms.norm_of_all(groups, leaves, dtype=result_dtype)["value"]

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxreduce import _compat
 from jaxreduce._functions import arguments
-from jaxreduce._functions.arguments import Axis, squeeze
+from jaxreduce._functions.arguments import Axis, AxisName, squeeze
 from jaxreduce._functions.boundary import public
 from jaxreduce._functions.sums import mean_of
 from jaxreduce._functions.variance import difference_kernel
@@ -32,14 +32,17 @@ def _conjugate_dot(groups: Along, x: Array, y: Array, dtype: DType, read_as: DTy
     """sum(conj(x) y), rounded once to `dtype`, for operands that load as `read_as`."""
     real = dtypes.real_of(dtype)
     if not dtypes.is_complex(dtype):
-        return linear.dot(x, y, groups.axes, real, read_as)
+        return linear.dot(x, y, groups.axes, real, read_as, groups.devices)
     # The imaginary part needs one operand turned by a right angle, which copies it.
     if sum(size != 1 for size in x.shape) <= sum(size != 1 for size in y.shape):
         turned = lax.complex(-x.imag, x.real), y
     else:
         turned = x, lax.complex(y.imag, -y.real)
     return lax.complex(
-        *(linear.dot(*pair, groups.axes, real, read_as) for pair in ((x, y), turned))
+        *(
+            linear.dot(*pair, groups.axes, real, read_as, groups.devices)
+            for pair in ((x, y), turned)
+        )
     )
 
 
@@ -52,6 +55,7 @@ def vecdot(
     axis: int = -1,
     precision: Any = None,
     preferred_element_type: DTypeLike | None = None,
+    axis_name: AxisName | None = None,
 ) -> Array:
     """`jax.numpy.linalg.vecdot`: sum(conj(x1) * x2), rounded once, so `precision` has no effect.
 
@@ -73,10 +77,40 @@ def vecdot(
         for v, at in ((x, x_axis), (y, y_axis))
     )
     arguments.broadcast_shape("vecdot", x1=x, x2=y)
-    groups = Along((rank + from_end,))
+    groups = arguments.over_devices("vecdot", Along((rank + from_end,)), axis_name)
+    return _typed_dot("vecdot", groups, x, y, preferred_element_type)
 
+
+@public()
+def vdot(
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    precision: Any = None,
+    preferred_element_type: DTypeLike | None = None,
+    axis_name: AxisName | None = None,
+) -> Array:
+    """`jax.numpy.vdot`: sum(conj(a) * b) over all the elements, rounded once.
+
+    >>> print(jr.vdot(jnp.array([[1e30, 1.0, 1e30]]), jnp.array([1e30, 2.0, -1e30])))
+    2.0
+    """
+    x, y = arguments.array("vdot", a), arguments.array("vdot", b, "b")
+    if x.size != y.size:
+        raise TypeError(
+            f"jr.vdot: `a` of shape {x.shape} and `b` of shape {y.shape} differ in size. "
+            "Pass as many elements in each."
+        )
+    x, y = (x, y) if x.shape == y.shape else (x.ravel(), y.ravel())
+    groups = arguments.over_devices("vdot", Along(tuple(range(x.ndim))), axis_name)
+    return _typed_dot("vdot", groups, x, y, preferred_element_type)
+
+
+def _typed_dot(
+    name: str, groups: Along, x: Array, y: Array, preferred_element_type: DTypeLike | None
+) -> Array:
     common, weak = jax.dtypes.result_type(x, y, return_weak_type_flag=True)
-    dtype = arguments.dtype("vecdot", preferred_element_type, common)
+    dtype = arguments.dtype(name, preferred_element_type, common)
     result = squeeze(_vecdot(groups, x, y, common, dtype), groups, False)
     return _compat.weakly_typed(result) if weak and preferred_element_type is None else result
 
@@ -87,7 +121,7 @@ def _vecdot(groups: Along, x: Array, y: Array, common: DType, dtype: DType) -> A
             return _vecdot(groups, x, y, common, common).astype(dtype)
         if dtype.kind == "b":
             return logical.any_of(groups.only(y.astype(bool)), x)
-        return linear.dot(x, y, groups.axes, dtype)
+        return linear.dot(x, y, groups.axes, dtype, devices=groups.devices)
     # A narrower result rounds the sum, not the operands.
     loaded = common if dtypes.is_inexact(common) else dtypes.working(dtype)
     read_as = np.result_type(dtypes.working(loaded), dtypes.working(dtype))

@@ -1,7 +1,6 @@
 """Sums and means."""
 
-import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxreduce import _compat
 from jaxreduce._functions import arguments
-from jaxreduce._functions.arguments import Axis, squeeze
+from jaxreduce._functions.arguments import Axis, AxisName, squeeze
 from jaxreduce._functions.boundary import public
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.call import Operands
@@ -25,29 +24,6 @@ from jaxreduce._primitives.elementwise import (
 from jaxreduce._primitives.groups import Along
 from jaxreduce._primitives.linear import sum_p
 from jaxreduce._primitives.sums import mean_kernel
-
-AxisName = Hashable | Sequence[Hashable]
-
-
-def device_axes(name: str, axis_name: AxisName | None) -> tuple[Hashable, ...]:
-    if axis_name is None:
-        return ()
-    names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
-    if len(set(names)) < len(names):
-        raise ValueError(f"jr.{name}: `axis_name` has a duplicate in {names}. Name each axis once.")
-    for entry in names:
-        try:
-            lax.axis_size(entry)
-        except NameError as error:
-            raise NameError(
-                f"jr.{name}: `axis_name` {entry!r} is unbound. Call this inside a shard_map, pmap "
-                "or vmap that names the axis."
-            ) from error
-    return names
-
-
-def _over_devices(name: str, groups: Along, axis_name: AxisName | None) -> Along:
-    return dataclasses.replace(groups, devices=device_axes(name, axis_name))
 
 
 def _add_up(
@@ -106,9 +82,8 @@ def sum(
     >>> print(jr.sum(jnp.array([3e8, 1.0, -3e8])))
     1.0
     """
-    groups, x = arguments.terms("sum", a, axis, where, out)
+    groups, x = arguments.terms("sum", a, axis, where, out, axis_name)
     result_dtype = arguments.accumulator("sum", dtype, x.dtype, promote_integers)
-    groups = _over_devices("sum", groups, axis_name)
     result = _add_up("sum", "sum", groups, x, result_dtype, exact=exact, initial=initial)
     return squeeze(result, groups, keepdims)
 
@@ -173,8 +148,8 @@ def mean(
     >>> print(jr.mean(jnp.array([3e38, 3e38])))
     3e+38
     """
-    groups, x = arguments.terms("mean", a, axis, where, out)
-    result = mean_of("mean", _over_devices("mean", groups, axis_name), x, dtype, exact)
+    groups, x = arguments.terms("mean", a, axis, where, out, axis_name)
+    result = mean_of("mean", groups, x, dtype, exact)
     return squeeze(result, groups, keepdims)
 
 
@@ -212,7 +187,7 @@ def psum(x: Any, axis_name: AxisName) -> Any:
         leaf = arguments.array("psum", leaf, "x")
         return sum(leaf, dtype=dtypes.INT32 if leaf.dtype.kind == "b" else leaf.dtype, **options)
 
-    return _each_leaf(add, x, device_axes("psum", axis_name))
+    return _each_leaf(add, x, arguments.device_axes("psum", axis_name))
 
 
 def pmean(x: Any, axis_name: AxisName) -> Any:
@@ -221,7 +196,7 @@ def pmean(x: Any, axis_name: AxisName) -> Any:
     >>> print(jax.vmap(lambda x: jr.pmean(x, "i"), axis_name="i")(jnp.array([3e38, 3e38])))
     [3.e+38 3.e+38]
     """
-    return _each_leaf(mean, x, device_axes("pmean", axis_name))
+    return _each_leaf(mean, x, arguments.device_axes("pmean", axis_name))
 
 
 @public(stores=False, additive=True)

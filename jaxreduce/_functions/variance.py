@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxreduce._functions import arguments
-from jaxreduce._functions.arguments import Axis, squeeze
+from jaxreduce._functions.arguments import Axis, AxisName, squeeze
 from jaxreduce._functions.boundary import public
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.call import Operands, Outputs
@@ -126,13 +126,14 @@ def var(
     where: ArrayLike | None = None,
     mean: ArrayLike | None = None,
     correction: float | None = None,
+    axis_name: AxisName | None = None,
 ) -> Array:
     """`jax.numpy.var`, right at any offset, and exactly 0 on constant data.
 
     >>> print(jr.var(jnp.array([1e7, 1e7 + 1, 1e7 + 2]), ddof=1))
     1.0
     """
-    terms = arguments.terms("var", a, axis, where, out)
+    terms = arguments.terms("var", a, axis, where, out, axis_name)
     found = _spread("var", terms, dtype, _ddof("var", ddof, correction), mean)
     return squeeze(found["value"], terms[0], keepdims)
 
@@ -149,13 +150,14 @@ def std(
     where: ArrayLike | None = None,
     mean: ArrayLike | None = None,
     correction: float | None = None,
+    axis_name: AxisName | None = None,
 ) -> Array:
     """`jax.numpy.std`, finite wherever the true value is. Its gradient on constant data is 0.
 
     >>> print(jr.std(jnp.array([-3e20, 3e20])))
     3e+20
     """
-    terms = arguments.terms("std", a, axis, where, out)
+    terms = arguments.terms("std", a, axis, where, out, axis_name)
     found = _spread("std", terms, dtype, _ddof("std", ddof, correction), mean, root=True)
     return squeeze(found["value"], terms[0], keepdims)
 
@@ -220,13 +222,14 @@ def mean_var(
     where: ArrayLike | None = None,
     mean: ArrayLike | None = None,
     correction: float | None = None,
+    axis_name: AxisName | None = None,
 ) -> tuple[Array, Array]:
     """The mean and the `var`, from one read. This mean is close, not exact; `mean=` is given back.
 
     >>> print(*jr.mean_var(jnp.array([2.0, 6.0])))
     4.0 4.0
     """
-    terms = arguments.terms("mean_var", a, axis, where, out)
+    terms = arguments.terms("mean_var", a, axis, where, out, axis_name)
     ddof = _ddof("mean_var", ddof, correction)
     found = _spread("mean_var", terms, dtype, ddof, mean, parts=("mean",))
     center, result = found["mean"], found["value"]

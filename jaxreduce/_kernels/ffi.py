@@ -14,6 +14,7 @@ from jaxreduce._kernels.call import Call, Operands, Shape
 REDUCE, PARTIAL = "jaxreduce_reduce_v1", "jaxreduce_partial_v1"
 COMBINE, SEGMENT = "jaxreduce_combine_v1", "jaxreduce_segment_v1"
 SEGMENT_PARTIAL = "jaxreduce_segment_partial_v1"
+CONTRACT, CONTRACT_PARTIAL = "jaxreduce_contract_v1", "jaxreduce_contract_partial_v1"
 HAS_MASK, HAS_INITIAL, SKIP_NAN, USE_SLOW_PATH = 1, 2, 4, 8
 
 
@@ -143,6 +144,15 @@ def _by_segment(
     return custom_call(platform, target, results, arguments, scratch, ballast, **attributes)
 
 
+def _states(call: Call, count: Any, slow: bool) -> list[tuple[Shape, Any]]:
+    state_bytes = call.kernel.slow_state_bytes if slow else call.kernel.state_bytes
+    return [((1, count, (state_bytes + 7) // 8 * 2), np.uint32)]
+
+
+def _window(listed: Array | None) -> Array:
+    return jnp.zeros((), np.int32) if listed is None else listed
+
+
 def partial(
     platform: str,
     call: Call,
@@ -155,13 +165,11 @@ def partial(
 
     With segments, `count` is that of the states of them all, and there is no list.
     """
-    state_bytes = call.kernel.slow_state_bytes if slow else call.kernel.state_bytes
-    states = [((1, count, (state_bytes + 7) // 8 * 2), np.uint32)]
+    states = _states(call, count, slow)
     operands = operands._replace(initial=None)
     if call.segments is not None:
         return _by_segment(platform, SEGMENT_PARTIAL, call, operands, states, slow=slow)[0]
-    window = [jnp.zeros((), np.int32) if listed is None else listed]
-    return _reduction(platform, PARTIAL, call, operands, states, slow, window)[0]
+    return _reduction(platform, PARTIAL, call, operands, states, slow, [_window(listed)])[0]
 
 
 def combine(
@@ -174,3 +182,30 @@ def combine(
     operands = Operands(states, initial=initial)
     *values, undecided = _reduction(platform, COMBINE, call, operands, results, slow)
     return values, undecided
+
+
+def contract(
+    platform: str, call: Call, indices: np.ndarray, shape: Shape, products: Any, *arguments: Array
+) -> Array:
+    results, ballast = [(shape, *call.buffer_dtypes())], needs_ballast((products,))
+    options = _kernel_attributes(call) | {"indices": indices}
+    return custom_call(
+        platform, CONTRACT, results, arguments, scratch_bytes(arguments[0]), ballast, **options
+    )[0]
+
+
+def contract_partly(
+    platform: str,
+    call: Call,
+    indices: np.ndarray,
+    shape: Shape,
+    count: int,
+    listed: Array | None,
+    operands: Sequence[Array],
+    estimates: Sequence[Array],
+) -> Array:
+    """As `partial`. The states of listed outputs are those of the slow path."""
+    slow, arguments = listed is not None, [*operands, _window(listed), *estimates]
+    options = dict(op=call.kernel.name, indices=indices, shape=np.array(shape, np.int64), slow=slow)
+    states, scratch = _states(call, count, slow), scratch_bytes(operands[0])
+    return custom_call(platform, CONTRACT_PARTIAL, states, arguments, scratch, False, **options)[0]

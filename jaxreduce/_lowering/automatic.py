@@ -1,14 +1,15 @@
-"""Reductions on an automatic mesh, where the compiler finds the shardings.
+"""Reductions and other operations on an automatic mesh, where the compiler finds the shardings.
 
 The lowered module holds a placeholder with a full description of the call, and nothing of this
 process. XLA's partitioner hands it back with the shardings, and gets the program for one device.
 """
 
+import dataclasses
 import functools
 import json
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,75 +18,112 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxreduce import _compat
 from jaxreduce._kernels.call import Axes, Call, Shape
 from jaxreduce._kernels.catalogue import KERNELS
-from jaxreduce._lowering import partition, specs, tilings
+from jaxreduce._kernels.labels import Result, Signature
+from jaxreduce._lowering import operations, partition, specs, tilings
+from jaxreduce._lowering.operations import Operation
 from jaxreduce._lowering.pin import pin_p
 
 PLACEHOLDER = "jaxreduce_partitioned"
 # The compilation cache keys on the description. Raise this when the program for a device changes.
-REVISION = 2
+REVISION = 3
 
 
-def _describe(platform: str, axes: Axes, call: Call | None) -> str:
-    """Without a call, it stands for `pin`."""
-    fields = None
-    if call:
-        outputs = [(name, dtype.name) for name, dtype in call.outputs]
-        fields = call._asdict() | {"kernel": call.kernel.name, "outputs": outputs, "orders": ()}
-    x64 = jax.enable_x64.value
-    return json.dumps(dict(revision=REVISION, platform=platform, x64=x64, axes=axes, call=fields))
+class _Plan(NamedTuple):
+    mesh: AbstractMesh
+    specs: list[PartitionSpec]  # of the operands and then the results
+    run: Callable[..., Any]  # on one device
 
 
-def _parse_call(fields: dict[str, Any]) -> Call:
-    fields["kernel"] = KERNELS[fields["kernel"]]
-    fields["outputs"] = [(name, jnp.dtype(dtype)) for name, dtype in fields["outputs"]]
-    fields |= {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
-    return Call(**fields)
+def _describe(platform: str, **task: Any) -> str:
+    return json.dumps(dict(revision=REVISION, platform=platform, x64=jax.enable_x64.value, **task))
 
 
-def _layout(shapes: Sequence[Any], found: Sequence[Any]) -> tuple[AbstractMesh, tuple[Any, ...]]:
-    sizes = [shape.dimensions() for shape in shapes]
-    mesh, each = tilings.as_specs(found, len(sizes[0]))
-    return mesh, specs.merge_specs(sizes, each)
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
-def _infer(shapes: Sequence[Any], found: Sequence[Any], result: Any, description: bytes) -> Any:
-    """The tiling of the results."""
-    assert _hook
-    mesh, spec = _layout(shapes, found)
-    return _hook.tiling(
-        NamedSharding(mesh, specs.result_spec(json.loads(description)["axes"], spec)), result
+def _plan_reduction(task: dict[str, Any], shapes: Sequence[Shape], found: Sequence[Any]) -> _Plan:
+    """Without a call, it is a `pin`."""
+    given = shapes[: len(found)]
+    mesh, each = tilings.as_specs(found, [*map(len, given)])
+    spec = specs.merge_specs(given, each)
+    wanted = [specs.own_spec(spec, shape) for shape in given]
+    if not task["call"]:
+        return _Plan(mesh, wanted * 2, pin_p.bind)
+    fields = {key: _as_tuples(value) for key, value in task["call"].items()}
+    outputs = tuple((name, jnp.dtype(dtype)) for name, dtype in fields["outputs"])
+    call = Call(**fields | {"kernel": KERNELS[fields["kernel"]], "outputs": outputs})
+    wanted += [specs.result_spec(call.axes, spec)] * (len(shapes) - len(given))
+    sizes = jnp.broadcast_shapes(*given)
+    return _Plan(
+        mesh, wanted, functools.partial(partition.on_shards, task["platform"], call, spec, sizes)
     )
 
 
+def _plan_operation(task: dict[str, Any], shapes: Sequence[Shape], found: Sequence[Any]) -> _Plan:
+    operation = Operation.kinds[task["kind"]](*_as_tuples(task["settings"]))
+    signature = Signature(*_as_tuples(task["signature"]))
+    signature = signature._replace(results=tuple(Result(*r) for r in signature.results))
+    mesh, each = tilings.as_specs(found, [*map(len, shapes[: len(found)])])
+    split = operations.choose_split(
+        signature, shapes, [*each, *[()] * (len(shapes) - len(each))], mesh
+    )
+    sizes = signature.sizes(
+        [jax.ShapeDtypeStruct(s, bool) for s in shapes[: len(signature.operands)]]
+    )
+    run = functools.partial(
+        operations.on_shards, operation, task["platform"], signature, split, sizes
+    )
+    return _Plan(mesh, operations.split_specs(signature, shapes, split), run)
+
+
+def _plan(
+    task: dict[str, Any],
+    operands: Sequence[Any],
+    found: Sequence[Any],
+    result: Any,
+    hint: Any = None,
+) -> tuple[_Plan, list[Any], Any]:
+    """The plan, with its tilings of the operands and the result. `hint` is what XLA would like."""
+    assert _hook
+    results = result.tuple_shapes() if result.is_tuple() else [result]
+    shapes = [shape.dimensions() for shape in (*operands, *results)]
+    if "kind" in task:
+        hints = [] if hint is None else hint.tuple_elements() or [hint]
+        plan = _plan_operation(task, shapes, [*found, *hints])
+    else:
+        plan = _plan_reduction(task, shapes, found)
+    each = [
+        _hook.tiling(NamedSharding(plan.mesh, spec), len(shape))
+        for spec, shape in zip(plan.specs, shapes, strict=True)
+    ]
+    return plan, each[: len(operands)], _hook.together(result, each[len(operands) :])
+
+
+def _infer(operands: Sequence[Any], found: Sequence[Any], result: Any, description: bytes) -> Any:
+    """The tiling of the results."""
+    return _plan(json.loads(description), operands, found, result)[2]
+
+
 def _partition(
-    shapes: Sequence[Any], found: Sequence[Any], result: Any, _: Any, description: bytes
+    operands: Sequence[Any], found: Sequence[Any], result: Any, hint: Any, description: bytes
 ) -> Any:
     """The program for one device, and the tilings of its operands and results."""
     assert _hook
     task = json.loads(description)
-    mesh, spec = _layout(shapes, found)
-    wanted = [
-        _hook.tiling(NamedSharding(mesh, specs.own_spec(spec, shape.dimensions())), shape)
-        for shape in shapes
-    ]
-    sizes = jnp.broadcast_shapes(*(shape.dimensions() for shape in shapes))
+    plan, wanted, result_tiling = _plan(task, operands, found, result, hint)
     shards = [
         jax.ShapeDtypeStruct(tiling.tile(shape).dimensions(), shape.numpy_dtype())
-        for tiling, shape in zip(wanted, shapes, strict=True)
+        for tiling, shape in zip(wanted, operands, strict=True)
     ]
-    run: Any = pin_p.bind
-    if task["call"]:
-        run = functools.partial(
-            partition.on_shards, task["platform"], _parse_call(task["call"]), spec, sizes
-        )
     with jax.enable_x64(task["x64"]):  # the partitioner may call from outside the caller's context
-        module = _hook.shard_module(run, shards, mesh, task["platform"])
-    return module, wanted, _infer(shapes, found, result, description)
+        module = _hook.shard_module(plan.run, shards, plan.mesh, task["platform"])
+    return module, wanted, result_tiling
 
 
 try:
@@ -112,34 +150,33 @@ def applies(ctx: Any) -> bool:
     return bool(_hook) and min(sizes) > 0 and max(sizes) > 1
 
 
-def _sharding_rule(axes: Axes, operands: Sequence[Shape], results: Sequence[Shape]) -> Any:
-    """For Shardy: a factor for each dimension, and another wherever an array has its own size."""
-    whole = jnp.broadcast_shapes(*operands)
-    sizes = [size for size in whole if size != 1]
-    shared = {d: factor for factor, d in enumerate(d for d, n in enumerate(whole) if n != 1)}
+def _sharding_rule(signature: Signature, avals: Sequence[Any]) -> Any:
+    """For Shardy: a factor for each label, and another wherever an array has size 1."""
+    labelled = {n: size for n, size in signature.sizes(avals).items() if size != 1}
+    factor_of, sizes = {n: at for at, n in enumerate(labelled)}, list(labelled.values())
 
-    def mapping(shape: Shape, reduced: Axes = ()) -> Any:
+    def mapping(labels: Sequence[int], x: Any) -> Any:
         factors = []
-        for d, size in enumerate(shape):
-            own = size == 1 or d in reduced
-            factors.append(len(sizes) if own else shared[d])
-            sizes.extend([size] * own)
+        for label, size in zip(labels, x.shape, strict=True):
+            factors.append(len(sizes) if size == 1 else factor_of[label])
+            sizes.extend([1] * (size == 1))
         return sdy.TensorMappingAttr.get([sdy.DimMappingAttr.get([factor]) for factor in factors])
 
-    operand_mappings, result_mappings = (
-        [*map(mapping, operands)],
-        [mapping(x, axes) for x in results],
-    )
+    def factors(labels: Iterable[int]) -> list[int]:
+        return sorted(factor_of[label] for label in labels if label in factor_of)
+
+    mappings = [*map(mapping, signature.all_labels(), (*avals, *signature.results))]
     return sdy.OpShardingRuleAttr.get(
         factor_sizes=sizes,
-        operand_mappings=operand_mappings,
-        result_mappings=result_mappings,
-        reduction_factors=[shared[d] for d in axes if d in shared],
+        operand_mappings=mappings[: len(avals)],
+        result_mappings=mappings[len(avals) :],
+        reduction_factors=factors(set(signature.reduced()) - set(signature.whole)),
+        need_replication_factors=factors(signature.whole),
         is_custom=True,
     )
 
 
-def _lower(ctx: Any, *values: Any, axes: Axes, text: str, **_: Any) -> Any:
+def _lower(ctx: Any, *values: Any, signature: Signature, text: str) -> Any:
     types = [
         ir.RankedTensorType.get(a.shape, mlir.dtype_to_ir_type(a.dtype)) for a in ctx.avals_out
     ]
@@ -150,24 +187,42 @@ def _lower(ctx: Any, *values: Any, axes: Axes, text: str, **_: Any) -> Any:
         api_version=mlir.i32_attr(2),
         backend_config=ir.StringAttr.get(text),
     )
-    shapes = ([aval.shape for aval in avals] for avals in (ctx.avals_in, ctx.avals_out))
-    placeholder.attributes["sdy.sharding_rule"] = _sharding_rule(axes, *shapes)
+    placeholder.attributes["sdy.sharding_rule"] = _sharding_rule(signature, ctx.avals_in)
     return placeholder.results
 
 
 _placeholder_p = Primitive(PLACEHOLDER)
 _placeholder_p.multiple_results = True
-_placeholder_p.def_abstract_eval(lambda *avals, results, **_: results)
+_placeholder_p.def_abstract_eval(
+    lambda *avals, signature, text: [
+        jax.core.ShapedArray(r.shape, jnp.dtype(r.dtype)) for r in signature.results
+    ]
+)
 mlir.register_lowering(_placeholder_p, _lower)
 
 
+def _along(axes: Axes, values: Sequence[Array], shape: Shape, dtypes: Sequence[Any]) -> Signature:
+    given = tuple(range(len(shape)))
+    kept = tuple(d + len(shape) * (d in axes) for d in given)
+    return Signature((given,) * len(values), tuple(Result(kept, shape, d.name) for d in dtypes))
+
+
 def reduce(platform: str, call: Call, *values: Array) -> list[Array]:
+    outputs = [(name, dtype.name) for name, dtype in call.outputs]
+    fields = call._asdict() | {"kernel": call.kernel.name, "outputs": outputs, "orders": ()}
     shape = call.result_shape(call.operands(values))
-    results = tuple(jax.core.ShapedArray(shape, dtype) for dtype in call.buffer_dtypes())
-    text = _describe(platform, call.axes, call)
-    return _placeholder_p.bind(*values, axes=call.axes, results=results, text=text)
+    signature = _along(call.axes, values, shape, call.buffer_dtypes())
+    return _placeholder_p.bind(*values, signature=signature, text=_describe(platform, call=fields))
+
+
+def run(operation: Operation, platform: str, signature: Signature, *values: Array) -> list[Array]:
+    settings = dataclasses.astuple(operation)
+    text = _describe(
+        platform, kind=type(operation).__name__, settings=settings, signature=signature
+    )
+    return _placeholder_p.bind(*values, signature=signature, text=text)
 
 
 def pin(x: Array) -> Array:
-    text = _describe("cpu", (), None)
-    return _placeholder_p.bind(x, axes=(), results=(jax.typeof(x),), text=text)[0]
+    signature = _along((), [x], x.shape, [x.dtype])
+    return _placeholder_p.bind(x, signature=signature, text=_describe("cpu", call=None))[0]

@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from jaxreduce._kernels import dtypes, ffi
 from jaxreduce._kernels.call import Call, Operands
+from jaxreduce._lowering.bits import as_bits, from_bits
 from jaxreduce._lowering.ids import as_index, filled, first_set, rows_at, with_rows
 
 Names = tuple[Any, ...]
@@ -77,24 +78,15 @@ def _piece(x: Array | None, index: Array, length: int) -> Array | None:
     return None if x is None else lax.dynamic_slice_in_dim(x, index * length, length)
 
 
-def _as_bits(x: Array) -> Array:
-    """XLA would send half precision as float32, and flush its subnormals on the way."""
-    return lax.bitcast_convert_type(x, np.uint16) if x.dtype.itemsize == 2 else x
-
-
-def _from_bits(x: Array, dtype: dtypes.DType) -> Array:
-    return lax.bitcast_convert_type(x, dtype) if dtype.itemsize == 2 else x
-
-
 def _by_terms(platform: str, call: Call, operands: Operands[Array], names: Names) -> list[Array]:
     """Each device receives all the terms of its share of the outputs."""
     shape, devices = operands.shape(), lax.axis_size(names)
     outputs = math.prod(call.result_shape(operands))
 
     def share_of(x: Array) -> Array:
-        rows = jnp.moveaxis(jnp.broadcast_to(_as_bits(x), shape), call.axes, range(len(call.axes)))
+        rows = jnp.moveaxis(jnp.broadcast_to(as_bits(x), shape), call.axes, range(len(call.axes)))
         rows = _padded(rows.reshape(-1, outputs), devices)
-        return _from_bits(lax.all_to_all(rows, names, 1, 0, tiled=True), x.dtype)
+        return from_bits(lax.all_to_all(rows, names, 1, 0, tiled=True), x.dtype)
 
     share = operands._replace(initial=None).map(share_of)
     initial = _piece(
@@ -102,7 +94,7 @@ def _by_terms(platform: str, call: Call, operands: Operands[Array], names: Names
     )
     share = share._replace(initial=None if initial is None else initial[None])
     return [
-        _from_bits(lax.all_gather(_as_bits(result[0]), names, tiled=True), result.dtype)
+        from_bits(lax.all_gather(as_bits(result[0]), names, tiled=True), result.dtype)
         for result in ffi.reduce(platform, call._replace(axes=(0,)), share)
     ]
 
@@ -117,7 +109,7 @@ def _along_axes(platform: str, call: Call, operands: Operands[Array], names: Nam
         return ffi.partial(platform, call, operands, count * parts, listed, slow)
 
     outputs = math.prod(call.result_shape(operands))
-    return _by_states(
+    return by_states(
         platform, call, states_of, (outputs, 1), _flat_initial(call, operands, 1), names
     )
 
@@ -129,7 +121,7 @@ def _by_segment(platform: str, call: Call, operands: Operands[Array], names: Nam
     row_bytes = (width * data.dtype.itemsize + ids.dtype.itemsize) * rows * lax.axis_size(names)
     if not 0 < call.segments * width * parts * call.kernel.state_bytes < row_bytes:
         data, ids = (
-            _from_bits(lax.all_gather(_as_bits(x), names, tiled=True), x.dtype) for x in (data, ids)
+            from_bits(lax.all_gather(as_bits(x), names, tiled=True), x.dtype) for x in (data, ids)
         )
         return ffi.reduce(platform, call, operands._replace(x=data, y=ids))
 
@@ -146,11 +138,11 @@ def _by_segment(platform: str, call: Call, operands: Operands[Array], names: Nam
         )
 
     shape = (call.segments, width)
-    results = _by_states(platform, call, states_of, shape, _flat_initial(call, operands, 1), names)
+    results = by_states(platform, call, states_of, shape, _flat_initial(call, operands, 1), names)
     return [result[: math.prod(shape)].reshape(shape) for result in results]
 
 
-def _by_states(
+def by_states(
     platform: str,
     call: Call,
     states_of: Callable[[int, Array | None], Array],
@@ -180,7 +172,7 @@ def _by_states(
                 states.reshape(devices, -1, states.shape[2]), names, 0, 0, tiled=True
             )
         results, undecided = ffi.combine(platform, call, parts, initial, count * width, slow)
-        return [_as_bits(x).reshape(count, width) for x in results], undecided
+        return [as_bits(x).reshape(count, width) for x in results], undecided
 
     def from_all(x: Array) -> Array:
         return x if alike else lax.all_gather(x, names, tiled=True)
@@ -212,7 +204,7 @@ def _by_states(
             lambda carry: carry[0], redo_some, (anywhere(pending), pending, results)
         )
     return [
-        _from_bits(from_all(x.ravel()), dtype)
+        from_bits(from_all(x.ravel()), dtype)
         for x, dtype in zip(results, call.buffer_dtypes(), strict=True)
     ]
 

@@ -12,7 +12,9 @@ from jax.interpreters import mlir
 from jaxreduce import _compat
 from jaxreduce._kernels import backend, dtypes, ffi
 from jaxreduce._kernels.call import Call
-from jaxreduce._lowering import automatic, exchange, partition, specs
+from jaxreduce._kernels.labels import Signature
+from jaxreduce._lowering import automatic, exchange, operations, partition, specs
+from jaxreduce._lowering.operations import Operation
 
 
 def kernel_platform(platform: str | None, ctx: Any) -> str | None:
@@ -70,3 +72,16 @@ def lower_reduction(platform: str, ctx: Any, values: Sequence[Any], call: Call) 
         attributes = ffi.attributes(call, call.operands(values))
         return jax.ffi.ffi_lowering(ffi.REDUCE)(ctx, *values, **attributes)
     return _compat.lower_unchecked(functools.partial(run_kernel, platform, ctx, call), ctx, values)
+
+
+def run_operation(
+    platform: str, ctx: Any, operation: Operation, signature: Signature, *values: Array
+) -> list[Array]:
+    """Traces the operation, wherever the operands of the primitive that `ctx` lowers lie."""
+    if any(any(aval.sharding.spec) for aval in (*ctx.avals_in, *ctx.avals_out)):
+        return operations.explicitly(operation, platform, signature, ctx.avals_out, *values)
+    if automatic.applies(ctx):
+        return automatic.run(operation, platform, signature, *values)
+    return operations.on_shards(
+        operation, platform, signature, {}, signature.sizes(values), *values
+    )

@@ -52,11 +52,11 @@ def _read(tiling: Any, rank: int) -> list[list[Digits]]:
     return [digits or [] for digits in found]
 
 
-def as_specs(tilings: Sequence[Any], rank: int) -> tuple[AbstractMesh, list[list[Any]]]:
+def as_specs(tilings: Sequence[Any], ranks: Sequence[int]) -> tuple[AbstractMesh, list[list[Any]]]:
     """A mesh, and a spec on it for each tiling. One that does not fit the others is left whole."""
     places = {1, *(tiling.num_devices() or 1 for tiling in tilings)}
     splits = []
-    for tiling in tilings:
+    for tiling, rank in zip(tilings, ranks, strict=True):
         split = _read(tiling, rank)
         finer = places.union(*(digits for dimension in split for digits in dimension))
         fits = all(high % low == 0 for low, high in itertools.pairwise(sorted(finer)))

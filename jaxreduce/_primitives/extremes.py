@@ -79,7 +79,7 @@ def extreme(groups: Along, x: Array, initial: Array | None = None, *, lowest: bo
     real = real_extreme(groups, _leading(x), start, lowest=lowest)
     if initial is not None:
         start = keep(same(_leading(initial), real), initial.imag, far_end(lowest, real.dtype))
-    finalists = Along(groups.axes, both(groups.mask, same(_leading(x), real)))
+    finalists = groups.whole().only(both(groups.mask, same(_leading(x), real)))
     imaginary = real_extreme(finalists, x.imag, start, lowest=lowest)
     return lax.complex(real, jnp.where(jnp.isnan(real), real, imaginary))
 

@@ -41,7 +41,7 @@ class Along:
     axes: Axes = _static()
     mask: Array | None = None
     skip_nan: bool = _static(default=False)
-    devices: tuple[Any, ...] = _static(default=())  # named axes, which only sums and `any` take
+    devices: tuple[Any, ...] = _static(default=())  # named axes, along which a group goes on
 
     may_be_empty: ClassVar = False  # by its nature, and not by a mask or a shape
 
@@ -69,16 +69,16 @@ class Along:
 
     def whole(self) -> "Along":
         """With nothing masked or skipped."""
-        return Along(self.axes)
+        return Along(self.axes, devices=self.devices)
 
     def total(self, x: Array, mask: Array | None = None) -> Array:
-        return linear.total(x, self.axes, mask)
+        return linear.total(x, self.axes, mask, self.devices)
 
     def dot(self, x: Array, y: Array) -> Array:
-        return linear.dot(x, y, self.axes, x.dtype)
+        return linear.dot(x, y, self.axes, x.dtype, devices=self.devices)
 
     def count(self, mask: Array | None, shape: Shape, dtype: DType) -> Array:
-        return linear.count(mask, shape, self.axes, dtypes.real_of(dtype))
+        return linear.count(mask, shape, self.axes, dtypes.real_of(dtype), self.devices)
 
     def spread(self, value: Array, like: Array | None = None) -> Array:
         """Each group's value for its elements. Without `like`, it only broadcasts against them."""

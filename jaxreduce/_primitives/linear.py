@@ -35,10 +35,17 @@ def total(x: Array, axes: Axes, mask: Array | None = None, devices: tuple[Any, .
     return sum_p(sum_call(axes, x.dtype, devices), Operands(x, mask=mask))["value"]
 
 
-def dot(x: Array, y: Array, axes: Axes, dtype: DType, read_as: DType | None = None) -> Array:
+def dot(
+    x: Array,
+    y: Array,
+    axes: Axes,
+    dtype: DType,
+    read_as: DType | None = None,
+    devices: tuple[Any, ...] = (),
+) -> Array:
     """The exact Re(sum(conj(x) y)), with the reduced axes kept."""
     kernel = find("dot", dtype if read_as is None else read_as)
-    return dot_p(Call(kernel, axes, (("value", dtype),)), Operands(x, y))["value"]
+    return dot_p(Call(kernel, axes, (("value", dtype),), devices=devices), Operands(x, y))["value"]
 
 
 def count(mask: Array | None, shape: Shape, axes: Axes, dtype: DType, devices: Any = ()) -> Array:
@@ -102,6 +109,14 @@ def _sum_tangent(call: Call, operands: Operands[Array], tangents: Operands[Any])
     return sum_p(call._replace(skip_nan=False), tangents._replace(mask=mask))["value"]
 
 
+def on_each_device(cotangent: Array, aval: Any, devices: tuple[Any, ...]) -> Array:
+    """The cotangent of a sum over `devices`, for an operand of type `aval`."""
+    if devices and not _compat.varying(aval) & set(devices):
+        # Without shard_map's type checks, each device's copy of the result has its own cotangent.
+        cotangent = total(cotangent, (), devices=devices)
+    return specs.vary_alike([cotangent], _compat.varying(aval))[0]
+
+
 def _sum_transpose(call: Call, operands: Operands[Any], cotangent: Array) -> Operands[Any]:
     shape, mask = _shape_of(operands), operands.mask
     found: Operands[Any] = Operands(None)
@@ -113,14 +128,11 @@ def _sum_transpose(call: Call, operands: Operands[Any], cotangent: Array) -> Ope
         return found
 
     aval = operands.x.aval
-    if call.devices and not _compat.varying(aval) & set(call.devices):
-        # Without shard_map's type checks, each device's copy of the result has its own cotangent.
-        cotangent = total(cotangent, (), devices=call.devices)
+    cotangent = on_each_device(cotangent, aval, call.devices)
     if call.kernel.divides:
         cotangent = widen(cotangent)
         size = count(mask, shape, call.axes, dtypes.real_of(cotangent.dtype), call.devices)
         cotangent = times(cotangent, 1 / jnp.maximum(size, 1))
-    (cotangent,) = specs.vary_alike([cotangent], _compat.varying(aval))
     if stretched := stretched_axes(aval.shape, shape):
         return found._replace(x=_as_cotangent(total(cotangent, stretched, mask), aval))
     return found._replace(x=_as_cotangent(keep(mask, _as_cotangent(cotangent, aval)), aval))
@@ -154,6 +166,7 @@ def _dot_transpose(call: Call, operands: Operands[Any], cotangent: Array) -> Ope
     in_x = ad.is_undefined_primal(operands.x)
     unknown, other = operands.present()[:: 1 if in_x else -1]
     aval, dtype = unknown.aval, call.dtype
+    cotangent = on_each_device(cotangent, aval, call.devices)
     if not (stretched := stretched_axes(aval.shape, _shape_of(operands))):
         spread = broadcast(widen(cotangent, dtype), aval.shape, aval.sharding.spec)
         share = times(widen(other, dtype).conj(), spread)

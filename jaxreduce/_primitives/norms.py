@@ -202,16 +202,24 @@ def _(groups: Along, size: Array, dsize: Array, *, order: float) -> tuple[Array,
 
 @differentiable
 def norm_of_all(
-    groups: None, leaves: Sequence[Array], *, dtype: DType, parts: tuple[str, ...] = ()
+    groups: Along, leaves: Sequence[Array], *, dtype: DType, parts: tuple[str, ...] = ()
 ) -> Outputs:
-    """The 2-norm of all the leaves: that of their own norms, in the largest of their units."""
+    """The 2-norm of all the leaves: that of their own norms, in the largest of their units.
+
+    The groups have only their devices.
+    """
     working, whole = dtypes.working(dtype), Along((0,))
     # A float32 norm in two pieces loses nothing to rounding. A float64 one is close enough.
     in_two = working == dtypes.FLOAT32
     kernel = find("scaled_norm" if in_two else "l2_norm", working)
     pieces = ("scaled", "rest") if in_two else ("scaled",)
     outputs = dict.fromkeys(kernel.outputs, working)
-    norms = [Along(tuple(range(x.ndim))).reduce(_POWER_SUMS[2], kernel, outputs, x) for x in leaves]
+    norms = [
+        Along(tuple(range(x.ndim)), devices=groups.devices).reduce(
+            _POWER_SUMS[2], kernel, outputs, x
+        )
+        for x in leaves
+    ]
 
     def column(name: str) -> Array:
         return jnp.concatenate(
@@ -231,7 +239,7 @@ def norm_of_all(
 
 @norm_of_all.derivative
 def _(
-    groups: None,
+    groups: Along,
     leaves: Sequence[Array],
     tangents: Sequence[Array | None],
     *,
@@ -239,12 +247,16 @@ def _(
     parts: tuple[str, ...] = (),
 ) -> tuple[Outputs, Outputs]:
     """d norm = the sum over the leaves of dot(x / norm, dx)."""
-    run = functools.partial(norm_of_all, None, leaves)
+    run = functools.partial(norm_of_all, groups, leaves)
     result, found = root_with_parts(run, dtype, parts, ("scaled", "unit"))
     working, shares = dtypes.working(dtype), []
     for x, dx in zip(leaves, tangents, strict=True):
         if dx is not None:
             slope = over_root(widen(x, dtype), found["scaled"], found["unit"])
-            shares.append(linear.dot(slope, widen(dx, dtype), tuple(range(x.ndim)), working))
+            shares.append(
+                linear.dot(
+                    slope, widen(dx, dtype), tuple(range(x.ndim)), working, devices=groups.devices
+                )
+            )
     tangent = linear.total(jnp.concatenate([share.reshape(1) for share in shares]), (0,))[0]
     return result, {"value": tangent, "scaled": tangent / found["unit"]}

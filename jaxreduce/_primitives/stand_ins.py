@@ -63,15 +63,15 @@ def along_axes(stand_in: StandIn, call: Call, *values: Array) -> list[Array]:
         terms = jnp.broadcast_to(keep(counts, x, fill), shape)
         return function(terms, call.axes, keepdims=True, initial=fill).astype(x.dtype)
 
-    def add(x: Array) -> Array:
-        local = reduce(jnp.sum, lambda _: 0, x)
-        return lax.psum(local, call.devices) if call.devices else local
+    def across(collective: Callable[..., Array], *how: Any) -> Callable[[Array], Array]:
+        local = functools.partial(reduce, *how)
+        return (lambda x: collective(local(x), call.devices)) if call.devices else local
 
     pool = Pool(
-        add,
+        across(lax.psum, jnp.sum, lambda _: 0),
         functools.partial(reduce, jnp.prod, lambda _: 1),
-        functools.partial(reduce, jnp.min, functools.partial(far_end, True)),
-        functools.partial(reduce, jnp.max, functools.partial(far_end, False)),
+        across(lax.pmin, jnp.min, functools.partial(far_end, True)),
+        across(lax.pmax, jnp.max, functools.partial(far_end, False)),
         lambda x: x,
         shape,
     )

@@ -26,7 +26,7 @@ from jaxreduce._primitives.elementwise import (
     widen,
 )
 from jaxreduce._primitives.groups import Along
-from jaxreduce._primitives.linear import stretched_axes
+from jaxreduce._primitives.linear import stretched_axes, total
 from jaxreduce._primitives.norms import in_unit_of_one, root_with_parts
 from jaxreduce._primitives.reduction import Reduction
 from jaxreduce._primitives.stand_ins import Pool
@@ -183,6 +183,8 @@ def _(
         tangent = _by_feature(functools.partial(tangent_of, ()), groups.axes[0], arrays)
     else:
         tangent = tangent_of(groups.axes, *arrays)
+    if groups.devices:
+        tangent = total(tangent, (), devices=groups.devices)
     if kernel.divides:
         size = groups.count(live, Operands(x, y, live).shape(), tangent.dtype)
         tangent /= degrees_of_freedom(size, options["ddof"])

@@ -21,6 +21,7 @@ CHAINS = [
     [*REDUCERS, "cuda"],
     [*REDUCERS, "cpu/runtime", "cpu/vector"],
     [*REDUCERS, "cpu/runtime", "cpu/dense", "cpu/segments"],
+    [*REDUCERS, "cpu/runtime", "cpu/dense", "cpu/matmul"],
 ]
 
 

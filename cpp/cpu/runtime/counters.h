@@ -11,6 +11,8 @@ struct Counters {
   std::atomic<int64_t> tasks;         // that were offered to other threads
   std::atomic<int64_t> redone;        // outputs that took the slow path
   std::atomic<int64_t> tables;        // calls with unsorted ids that needed no sort
+  std::atomic<int64_t> tiles;         // of matrix products
+  std::atomic<int64_t> compensated;   // outputs of tiles that plain sums left to compensated ones
   std::atomic<int64_t> stopped;       // walks that ended early, since the result was known
   std::atomic<int64_t> largest_heap;  // the most bytes of scratch that one call held
 

@@ -16,17 +16,19 @@ namespace jaxreduce {
   }
 
 // The arguments after the name are the scatters with fewer lanes.
-#define JR_INSTRUCTION_SET(target, ...)                                                     \
-  JR_SCATTERS(target)                                                                       \
-  namespace target {                                                                        \
-  extern const cpu::Staging kStaging;                                                       \
-  JR_FOR_EACH_FAMILY(JR_DECLARE_FAMILY)                                                     \
-  static const cpu::InstructionSet* build() {                                               \
-    auto* set = new cpu::InstructionSet{#target, &kStaging, {}, {__VA_ARGS__, scatters()}}; \
-    Registry& registry = set->registry;                                                     \
-    JR_FOR_EACH_FAMILY(JR_ADD_FAMILY)                                                       \
-    return set;                                                                             \
-  }                                                                                         \
+#define JR_INSTRUCTION_SET(target, ...)                                                         \
+  JR_SCATTERS(target)                                                                           \
+  namespace target {                                                                            \
+  extern const cpu::Staging kStaging;                                                           \
+  extern const cpu::ProductKernels kProducts;                                                   \
+  JR_FOR_EACH_FAMILY(JR_DECLARE_FAMILY)                                                         \
+  static const cpu::InstructionSet* build() {                                                   \
+    auto* set =                                                                                 \
+        new cpu::InstructionSet{#target, &kStaging, &kProducts, {}, {__VA_ARGS__, scatters()}}; \
+    Registry& registry = set->registry;                                                         \
+    JR_FOR_EACH_FAMILY(JR_ADD_FAMILY)                                                           \
+    return set;                                                                                 \
+  }                                                                                             \
   }
 
 JR_SCATTERS(baseline_single)

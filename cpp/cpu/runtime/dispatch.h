@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "cpu/runtime/products.h"
 #include "cpu/runtime/scatter.h"
 
 namespace jaxreduce::cpu {
@@ -11,6 +12,7 @@ namespace jaxreduce::cpu {
 struct InstructionSet {
   const char* name;
   const Staging* staging;
+  const ProductKernels* products;
   Registry registry;
   std::vector<const Registry*> scatters;  // by their lanes, increasing
 

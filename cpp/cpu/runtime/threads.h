@@ -20,4 +20,10 @@ class Threads {
   virtual void schedule(std::function<void()> helper) = 0;
 };
 
+// For work inside a task.
+class OneThread final : public Threads {
+  int64_t size() const override { return 1; }
+  void schedule(std::function<void()>) override {}
+};
+
 }  // namespace jaxreduce::cpu

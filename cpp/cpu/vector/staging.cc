@@ -1,6 +1,7 @@
 // Conversion and transposition of cache-sized tiles. Compiled for each instruction set.
 #include "cpu/runtime/kernel.h"
 #include "cpu/vector/id_loops.h"
+#include "cpu/vector/loads.h"
 #include "cpu/vector/pieces.h"
 #include "cpu/vector/transposer.h"
 #include "math/half.h"
@@ -9,27 +10,6 @@ namespace jaxreduce::inline JR_TARGET {
 namespace {
 
 using cpu::Runs;
-
-// Loads a vector of T, in the narrowest type of lanes that holds it.
-template <class T>
-JR_INLINE auto load_lanes(const char* from) {
-#if JR_VECTOR_BYTES >= 32
-  if constexpr (std::is_same_v<T, Float16>) {
-    F32 x;
-    x.part[0] = JR_X86(cvtph_ps)(native::load_half<long long>(from));
-    return x;
-  } else
-#endif
-      if constexpr (sizeof(T) >= 4) {
-    return Lanes<T>::load(from);
-  } else if constexpr (kIsFloat<T>) {
-    return from_bits(Tag<T>{}, bits_of(load_lanes<uint16_t>(from)));
-  } else {
-    I32 x;
-    x.part[0] = native::load_small<T>(from);
-    return x;
-  }
-}
 
 template <class To, class From, bool kTruth>
 JR_INLINE auto convert_lanes(const char* from) {

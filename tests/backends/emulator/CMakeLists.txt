@@ -5,14 +5,14 @@ target_compile_definitions(emulated INTERFACE JR_EMULATED_CUDA JR_TARGET=emulate
 target_compile_options(emulated INTERFACE -O1 -U_FORTIFY_SOURCE -include cuda_runtime_api.h)
 target_link_libraries(emulated INTERFACE settings)
 
-nanobind_add_module(emulated_cuda STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS emulator.cc ../../../cuda/grouping.cu
+nanobind_add_module(emulated_cuda STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS emulator.cc ${CUDA_DEVICE_SOURCES}
                     ${CUDA_HOST_SOURCES})
 set_target_properties(emulated_cuda PROPERTIES OUTPUT_NAME _cuda)
 target_compile_definitions(emulated_cuda PRIVATE JR_JAXLIB_VERSION="${JAXLIB_VERSION}")
 target_link_libraries(emulated_cuda PRIVATE core emulated)
 install(TARGETS emulated_cuda LIBRARY DESTINATION jaxreduce_emulator)
 
-set_source_files_properties(../../../cuda/grouping.cu ../../../cuda/kernels.cu PROPERTIES LANGUAGE CXX)
+set_source_files_properties(${CUDA_DEVICE_SOURCES} ../../../cuda/kernels.cu PROPERTIES LANGUAGE CXX)
 foreach(family ${FAMILIES})
   add_family(emulated_${family} ../../../cuda/kernels.cu ${family})
   target_link_libraries(emulated_${family} PRIVATE emulated)

@@ -1,0 +1,96 @@
+"""A matrix product or a convolution, as one device runs it."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxreduce._kernels import dtypes, ffi
+from jaxreduce._kernels.call import Call
+from jaxreduce._kernels.catalogue import find
+from jaxreduce._kernels.labels import Signature
+from jaxreduce._lowering import estimates, exchange
+from jaxreduce._lowering.bits import as_bits, from_bits
+from jaxreduce._lowering.operations import Operation, Shard
+from jaxreduce._lowering.platforms import native
+from jaxreduce._lowering.windows import Strided, Window, strided
+
+# With fewer rows or columns than this, a GPU reads the operands as fast as it could widen them.
+LEAST_ESTIMATED_REUSE = 4
+
+
+def _without_padding(shard: Shard, at: int, x: Array) -> Array:
+    real = shard.is_real(shard.signature.operands[at], x.shape, shard.signature.reduced())
+    return x if real is None else from_bits(jnp.where(real, as_bits(x), 0), x.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Contraction(Operation):
+    """Sums the products of two operands, both real or both complex, over the reduced labels."""
+
+    windows: tuple[Any, ...] = ()
+
+    def _strided(self, signature: Signature, lhs: Array, rhs: Array) -> Strided:
+        return strided(signature, [Window(*w) for w in self.windows], lhs, rhs)
+
+    def run(self, shard: Shard, *values: Array) -> list[Array]:
+        (result,), (lhs, rhs) = shard.signature.results, values
+        if 0 in (*lhs.shape, *rhs.shape, *result.shape):
+            return [jnp.zeros(result.shape, result.dtype)]
+        lhs, rhs = (_without_padding(shard, at, native(x)) for at, x in enumerate(values))
+        if not dtypes.is_complex(lhs.dtype):
+            return [self._run_real(shard, lhs, rhs)]
+        # The two parts are one more reduced label.
+        part, real = shard.signature.new_label(), dtypes.real_of(jnp.dtype(result.dtype))
+        signature = shard.signature._replace(
+            operands=tuple((part, *labels) for labels in shard.signature.operands),
+            results=(result._replace(dtype=real.name),),
+        )
+        shard, lhs = shard._replace(signature=signature), jnp.stack([lhs.real, lhs.imag])
+        pairs = [rhs.real, -rhs.imag], [rhs.imag, rhs.real]
+        return [lax.complex(*(self._run_real(shard, lhs, jnp.stack(pair)) for pair in pairs))]
+
+    def _run_real(self, shard: Shard, lhs: Array, rhs: Array) -> Array:
+        (result,), platform = shard.signature.results, shard.platform
+        dtype, sizes = jnp.dtype(result.dtype), shard.signature.sizes([lhs, rhs])
+        widest = max(lhs.dtype, rhs.dtype, dtype, key=lambda candidate: candidate.itemsize)
+        call = Call(find("dot", widest), (), (("value", dtype),))
+        operands = self._strided(shard.signature, lhs, rhs)
+        indices, outputs = operands.indices(result.labels), math.prod(result.shape)
+        labels = {*result.labels, *operands.in_lhs, *operands.rhs_labels}
+        products, elements = math.prod(sizes[n] for n in labels), lhs.size + rhs.size
+        reuses = (
+            not ffi.is_static((products, elements)) or products > LEAST_ESTIMATED_REUSE * elements
+        )
+        estimated = platform == "cuda" and widest.itemsize < 8 and reuses
+        hints = estimates.estimate(operands, sizes, result) if estimated else []
+
+        pair = operands.lhs, operands.rhs
+        if not (peers := shard.peers()):
+            found = ffi.contract(platform, call, indices, result.shape, products, *pair, *hints)
+            return call.results_from([found])[0]
+
+        def states_of(count: int, listed: Array | None) -> Array:
+            extras = hints if listed is None else []
+            return ffi.contract_partly(
+                platform, call, indices, result.shape, count, listed, pair, extras
+            )
+
+        (found,) = exchange.by_states(platform, call, states_of, (outputs, 1), None, peers)
+        return call.results_from([found[:outputs].reshape(result.shape)])[0]
+
+    def stand_in(self, signature: Signature, *values: Array) -> list[Array]:
+        (result,) = signature.results
+        if 0 in (*result.shape, *(x.size for x in values)):
+            return [jnp.zeros(result.shape, result.dtype)]
+        wide = np.result_type(*(dtypes.working(jnp.dtype(x.dtype)) for x in (*values, result)))
+        operands = self._strided(signature, *(x.astype(wide) for x in values))
+        local = estimates.product(operands, signature.sizes(values), result)
+        return [
+            (lax.psum(local, signature.devices) if signature.devices else local).astype(
+                result.dtype
+            )
+        ]

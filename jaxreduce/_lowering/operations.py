@@ -1,0 +1,165 @@
+"""Operations with labelled dimensions, and how their labels are split over a mesh."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+
+from jaxreduce._kernels import ffi
+from jaxreduce._kernels.call import Shape
+from jaxreduce._kernels.labels import Labels, Signature
+from jaxreduce._lowering import specs
+
+Split = dict[int, tuple[Any, ...]]  # the mesh axes of each label that has any
+
+
+class Shard(NamedTuple):
+    """What one device knows of an operation. The signature has the shapes of its own results."""
+
+    platform: str
+    signature: Signature
+    split: Split
+    sizes: Mapping[int, Any]  # of the whole
+
+    def peers(self) -> tuple[Any, ...]:
+        """The named axes over which the terms of an output are spread."""
+        names = [name for label in self.signature.reduced() for name in self.split.get(label, ())]
+        return tuple(name for name in (*self.signature.devices, *names) if lax.axis_size(name) > 1)
+
+    def is_real(self, labels: Labels, shape: Shape, among: Labels) -> Array | None:
+        """False where XLA has padded an uneven shard along one of `among`. None is all true."""
+        real = None
+        for d, label in enumerate(labels):
+            names = self.split.get(label) if label in among else None
+            if names and shape[d] * lax.axis_size(names) != self.sizes[label]:
+                line = tuple(size if other == d else 1 for other, size in enumerate(shape))
+                index = lax.broadcasted_iota(np.int32, line, d)
+                inside = index < self.sizes[label] - lax.axis_index(names) * shape[d]
+                real = inside if real is None else real & inside
+        return real
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    """The settings of an operation. Its fields are numbers, strings and tuples, as JSON has."""
+
+    kinds: ClassVar[dict[str, type["Operation"]]] = {}
+    # The bytes that travel for each output whose terms are on several devices.
+    state_bytes: ClassVar = 24
+
+    def __init_subclass__(cls) -> None:
+        Operation.kinds[cls.__name__] = cls
+
+    def run(self, shard: Shard, *values: Array) -> list[Array]:
+        """Traces the kernels, and any exchange with the shard's peers."""
+        raise NotImplementedError
+
+    def stand_in(self, signature: Signature, *values: Array) -> list[Array]:
+        """The same from XLA's own operations, for a platform without our kernels."""
+        raise NotImplementedError
+
+
+def _parts(mesh: Any, names: Sequence[Any]) -> int:
+    return math.prod(mesh.shape[name] for name in names)
+
+
+def choose_split(
+    signature: Signature, shapes: Sequence[Shape], found: Sequence[Sequence[Any]], mesh: Any
+) -> Split:
+    """From the shapes and specs of the operands and then the results.
+
+    One operand stays where it is, and the others follow it as far as they can. It is the one that
+    leaves a device with the fewest bytes.
+    """
+    arrays = list(zip(signature.all_labels(), shapes, found, strict=True))
+
+    def led_by(leader: int) -> Split:
+        split: Split = {}
+        for labels, shape, spec in (arrays[leader], *arrays):
+            for label, size, entry in zip(labels, shape, spec, strict=False):
+                names, used = specs.mesh_axes(entry), {n for v in split.values() for n in v}
+                free = label not in (*split, *signature.whole) and not used & set(names)
+                if names and size != 1 and free:
+                    split[label] = names
+        return split
+
+    def footprint(split: Split) -> float:
+        held = [
+            math.prod(size if isinstance(size, int) else 1024 for size in shape)
+            / _parts(mesh, [name for label in labels for name in split.get(label, ())])
+            for labels, shape, _ in arrays
+        ]
+        exchanges = any(label in split for label in signature.reduced())
+        count = len(signature.operands)
+        return 4 * sum(held[:count]) + (Operation.state_bytes if exchanges else 4) * sum(
+            held[count:]
+        )
+
+    leaders = [at for at in range(len(signature.operands)) if any(found[at])]
+    return min(map(led_by, leaders or [0]), key=footprint)
+
+
+def split_specs(signature: Signature, shapes: Sequence[Shape], split: Split) -> list[PartitionSpec]:
+    """Of the operands and then the results."""
+    return [
+        specs.own_spec([split.get(label) for label in labels], shape)
+        for labels, shape in zip(signature.all_labels(), shapes, strict=True)
+    ]
+
+
+def on_shards(
+    operation: Operation,
+    platform: str,
+    signature: Signature,
+    split: Split,
+    sizes: Mapping[int, Any],
+    *values: Array,
+) -> list[Array]:
+    def own(label: int, size: Any) -> Any:
+        return -(-size // lax.axis_size(split[label])) if label in split else size
+
+    results = tuple(r._replace(shape=tuple(map(own, r.labels, r.shape))) for r in signature.results)
+    return operation.run(
+        Shard(platform, signature._replace(results=results), split, sizes), *values
+    )
+
+
+def explicitly(
+    operation: Operation, platform: str, signature: Signature, wanted: Sequence[Any], *values: Array
+) -> list[Array]:
+    """For operands whose types say how they are sharded. `wanted` has the results' types."""
+    avals = [*map(jax.typeof, values), *wanted]
+    mesh = next(aval.sharding.mesh for aval in avals if aval.sharding.mesh.explicit_axes)
+    shapes, sizes = [aval.shape for aval in avals], signature.sizes(values)
+    if not all(ffi.is_static(shape) for shape in shapes):  # shard_map could not be refined
+        run = functools.partial(on_shards, operation, platform, signature, {}, sizes)
+        results = run(*map(specs.replicated, values))
+    else:
+        split = choose_split(signature, shapes, [aval.sharding.spec for aval in avals], mesh)
+        each = split_specs(signature, shapes, split)
+        results = jax.shard_map(
+            functools.partial(on_shards, operation, platform, signature, split, sizes),
+            mesh=mesh,
+            axis_names=set(mesh.explicit_axes),
+            in_specs=tuple(each[: len(values)]),
+            out_specs=each[len(values) :],
+            check_vma=False,
+        )(*(specs.shard_leading(x, tuple(s), avals) for x, s in zip(values, each, strict=False)))
+    return [
+        specs.shard_leading(x, tuple(aval.sharding.spec), avals)
+        for x, aval in zip(results, wanted, strict=True)
+    ]
+
+
+def spread_to(x: Array, labels: Labels, wanted: Labels, shape: Shape) -> Array:
+    """`x` with its dimensions in the order of `wanted`, and broadcast along those that it lacks."""
+    order = sorted(range(x.ndim), key=lambda d: wanted.index(labels[d]))
+    places = [wanted.index(labels[d]) for d in order]
+    return lax.broadcast_in_dim(jnp.transpose(x, order), shape, places)
