@@ -91,4 +91,7 @@ def products(size: int, peers: bool) -> Iterator[Cell]:
         yield _product(label, plain, square, draws=(draw, draw))
     yield _product("QᵀQ", "km,kn->mn", square, draws=(orthogonal, orthogonal))
     for label, backward in (("forward", False), ("backward", True)):
-        yield f"3 × 3 convolution of 32 × 56 × 56 × 64, {label}", functools.partial(_convolution, backward)
+        yield (
+            f"3 × 3 convolution of 32 × 56 × 56 × 64, {label}",
+            functools.partial(_convolution, backward),
+        )

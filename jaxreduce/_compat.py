@@ -13,6 +13,8 @@ from jax.interpreters import ad, mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
 CPU_DROPS_BARRIERS = jax.__version_info__ < (0, 11, 2)
+# For `jit`, to leave no trace of itself. Before jax 0.12, that is what True meant.
+INLINE_EARLY: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
 
 def changed(aval: Any, **fields: Any) -> Any:

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxreduce import _compat
 from jaxreduce._functions import deferred
 from jaxreduce._kernels import dtypes
 from jaxreduce._primitives.stored import stored, with_stored_cotangent
@@ -157,7 +158,8 @@ def _opened(value: Any) -> Any:
 def public(*, stores: bool = True, additive: bool = False) -> Callable[[F], F]:
     """Puts a function behind the boundary. This also applies its `out_sharding`, if it has one.
 
-    `stores` is off if no kernel reads the operands. `additive` says that f(x + y) = f(x) + f(y).
+    `stores` is off unless both a kernel and XLA's code may read the operands. The lowering then
+    sees what made them. `additive` says that f(x + y) = f(x) + f(y).
     """
 
     def decorate(function: F) -> F:
@@ -182,8 +184,9 @@ def public(*, stores: bool = True, additive: bool = False) -> Callable[[F], F]:
             return _on_arrays(restore, results)
 
         static = [name for name in signature.parameters if name not in _DYNAMIC]
+        inline = True if stores else _compat.INLINE_EARLY
         return cast(
-            F, _with_passing(function, jax.jit(traced, static_argnames=static, inline=True))
+            F, _with_passing(function, jax.jit(traced, static_argnames=static, inline=inline))
         )
 
     return decorate

@@ -253,8 +253,8 @@ def conv_general_dilated(
         )
 
     def exactly(dtype: DType, spec: Any, x: Array, y: Array) -> Array:
-        equations = jax.make_jaxpr(twin)(*values).eqns  # they have the padding as numbers
-        (found,) = (e for e in equations if e.primitive is lax.conv_general_dilated_p)
-        return convolve(x, y, found.outvars[0].aval.shape, dtype, spec, **found.params)
+        traced = jax.make_jaxpr(twin)(*values)  # which has the padding as numbers
+        (found,) = (e for e in traced.eqns if e.primitive is lax.conv_general_dilated_p)
+        return convolve(x, y, traced.out_avals[0].shape, dtype, spec, **found.params)
 
     return as_twin_does(twin, values, exactly)

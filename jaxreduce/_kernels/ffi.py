@@ -187,7 +187,7 @@ def combine(
 def contract(
     platform: str, call: Call, indices: np.ndarray, shape: Shape, products: Any, *arguments: Array
 ) -> Array:
-    results, ballast = [(shape, *call.buffer_dtypes())], needs_ballast((products,))
+    results, ballast = [(shape, call.buffer_dtypes()[0])], needs_ballast((products,))
     options = _kernel_attributes(call) | {"indices": indices}
     return custom_call(
         platform, CONTRACT, results, arguments, scratch_bytes(arguments[0]), ballast, **options

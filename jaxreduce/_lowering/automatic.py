@@ -55,9 +55,9 @@ def _plan_reduction(task: dict[str, Any], shapes: Sequence[Shape], found: Sequen
     wanted = [specs.own_spec(spec, shape) for shape in given]
     if not task["call"]:
         return _Plan(mesh, wanted * 2, pin_p.bind)
-    fields = {key: _as_tuples(value) for key, value in task["call"].items()}
+    fields: Any = {key: _as_tuples(value) for key, value in task["call"].items()}
     outputs = tuple((name, jnp.dtype(dtype)) for name, dtype in fields["outputs"])
-    call = Call(**fields | {"kernel": KERNELS[fields["kernel"]], "outputs": outputs})
+    call = Call(**fields)._replace(kernel=KERNELS[fields["kernel"]], outputs=outputs)
     wanted += [specs.result_spec(call.axes, spec)] * (len(shapes) - len(given))
     sizes = jnp.broadcast_shapes(*given)
     return _Plan(

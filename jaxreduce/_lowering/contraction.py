@@ -86,7 +86,8 @@ class Contraction(Operation):
         (result,) = signature.results
         if 0 in (*result.shape, *(x.size for x in values)):
             return [jnp.zeros(result.shape, result.dtype)]
-        wide = np.result_type(*(dtypes.working(jnp.dtype(x.dtype)) for x in (*values, result)))
+        given = (*(x.dtype for x in values), jnp.dtype(result.dtype))
+        wide = np.result_type(*map(dtypes.working, given))
         operands = self._strided(signature, *(x.astype(wide) for x in values))
         local = estimates.product(operands, signature.sizes(values), result)
         return [

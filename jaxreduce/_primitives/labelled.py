@@ -119,5 +119,6 @@ def new_labelled(name: str, lowering: Any = lower) -> Primitive:
     primitive.multiple_results = True
     primitive.def_abstract_eval(_result_avals)
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
-    platforms.on_each_platform(primitive, lowering)
+    # JAX lowers a cached rule apart from its program, where it cannot see what made its operands.
+    platforms.on_each_platform(primitive, lowering, cacheable=lowering is lower)
     return primitive

@@ -63,8 +63,10 @@ def along_axes(stand_in: StandIn, call: Call, *values: Array) -> list[Array]:
         terms = jnp.broadcast_to(keep(counts, x, fill), shape)
         return function(terms, call.axes, keepdims=True, initial=fill).astype(x.dtype)
 
-    def across(collective: Callable[..., Array], *how: Any) -> Callable[[Array], Array]:
-        local = functools.partial(reduce, *how)
+    def across(
+        collective: Callable[..., Array], function: Any, identity: Any
+    ) -> Callable[[Array], Array]:
+        local = functools.partial(reduce, function, identity)
         return (lambda x: collective(local(x), call.devices)) if call.devices else local
 
     pool = Pool(

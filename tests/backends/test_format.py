@@ -65,7 +65,7 @@ WITH_Y = {"dot", "squared_distance", "var_about", "std_about", "weighted_logsume
 
 
 def call(target, results, *arguments, **attributes):
-    if "segment" not in target:
+    if target in ("reduce", "partial", "combine"):
         defaults = {"axes": [1], "orders": [], "flags": 0, "ddof": 0}
         types = {"axes": np.int64, "orders": np.int64, "flags": np.int32, "ddof": np.float64}
         attributes |= {
@@ -174,11 +174,32 @@ def test_states_of_listed_outputs_and_of_segments(slow):
     assert sums(*states) == [2, 16, 5, 40]
 
 
+def test_contractions():
+    lhs, rhs = np.float32([1, 2, 4, 8, 16]), np.float32([[1, 3], [5, 7]])
+    options = {"op": "dot_f32", "indices": np.int64([0, 2, -1, -1, 1, 0, 0, 1, 1])}
+    expected = [[7, 19], [28, 76]]
+    assert_array_equal(call("contract", [((2, 2), np.float32)], lhs, rhs, **options), [expected])
+    hints = np.float64(expected), np.zeros((2, 2))
+    options |= {"shape": np.int64([2, 2]), "slow": False}
+    wanted = [((1, 4, 6), np.uint32)]
+    (states,) = call("contract_partial", wanted, lhs, rhs, np.int32(0), *hints, **options)
+    sums, _ = call("combine", [((4,), np.float32), ((4,), bool)], states, op="dot_f32", axes=[])
+    assert_array_equal(sums, np.ravel(expected))
+
+
 def test_exports_may_name_every_target():
     targets = {check.is_custom_call() for check in jr.export_checks()}
     assert targets >= {
         f"jaxreduce_{name}_v1"
-        for name in ("reduce", "partial", "combine", "segment", "segment_partial")
+        for name in (
+            "reduce",
+            "partial",
+            "combine",
+            "segment",
+            "segment_partial",
+            "contract",
+            "contract_partial",
+        )
     }
 
 

@@ -103,7 +103,7 @@ def test_bad_input(call, error, message):
 
 def call_handler(target="reduce", arguments=(X,), results=(((3, 1), np.float32),), **changes):
     attributes = {"op": "sum_f32"}
-    if "segment" not in target:
+    if target in ("reduce", "partial", "combine"):
         attributes |= {"axes": [1], "orders": [], "flags": np.int32(0), "ddof": np.float64(0)}
     attributes |= changes
     attributes = {
@@ -121,6 +121,13 @@ def test_a_good_call_is_taken():
 
 
 STATES, FLAGS = np.zeros((2, 3, 6), np.uint32), ((3,), bool)
+GOOD_PRODUCT = {
+    "target": "contract",
+    "op": "dot_f32",
+    "arguments": (X, X),
+    "indices": [0, 1, -1, -1, 1, 0, 1, 1, 1],
+    "results": [((3, 3), np.float32)],
+}
 BAD_CALLS = [
     ({"op": "median_f32"}, "no such reduction"),
     ({"op": "x" * 100}, "no such reduction"),
@@ -170,6 +177,19 @@ BAD_CALLS = [
     (
         {"target": "combine", "arguments": (STATES,), "results": [((4,), np.float32), FLAGS]},
         "wrong size",
+    ),
+    *(
+        (GOOD_PRODUCT | changes, message)
+        for changes, message in [
+            ({"op": "sum_f32"}, "dot_f32 or dot_f64"),
+            ({"indices": [0, 1]}, "three numbers"),
+            ({"indices": [0, 1, -1, -1, 1, 0, 2, 1, 1]}, "dimension is out of range"),
+            ({"indices": [0, 0, -1, -1, 1, 0, 1, 1, 1]}, "step must be positive"),
+            ({"indices": [0, 2**62, -1, -1, 1, 0, 1, 1, 1]}, "past the end"),
+            ({"results": [((3, 4), np.float32)]}, "past the end of an operand"),
+            ({"arguments": (X, X > 0)}, "real floats"),
+            ({"arguments": (X, X, X, X)}, "a float64 for each output"),
+        ]
     ),
     ({"target": "segment", "arguments": (X, IDS)}, "one width"),
     (

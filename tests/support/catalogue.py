@@ -36,6 +36,29 @@ def labelled(x, axis):
     return (x, np.zeros(np.delete(x.shape, axis), np.int32), axis), {}
 
 
+def two_columns(x, axis):
+    line = weights(x, axis, False)
+    return np.stack([line, line[::-1]], 1)
+
+
+def contracted(x, axis):
+    return (x, two_columns(x, axis), (((axis,), (0,)), ((), ()))), {}
+
+
+def multiplied(x, axis):
+    return (x if axis else x.T, two_columns(x, axis)), {}
+
+
+def subscripted(x, axis):
+    return ("ij,jk" if axis else "ji,jk", x, two_columns(x, axis)), {}
+
+
+def convolved(x, axis):
+    """The first window lies on the first line, and the second reaches into the padding."""
+    numbers = ("NCW" if axis else "WCN", "IWO", "NCW")
+    return (x[:, None], two_columns(x, axis)[None], (1,), [(0, 1)]), {"dimension_numbers": numbers}
+
+
 def as_devices(function):
     return lambda x, axis: jax.vmap(lambda v: function(v, "i"), axis, None, axis_name="i")(x)
 
@@ -60,7 +83,8 @@ class Case:
 
     @property
     def namesake(self):
-        homes = (jax.nn,) if "softmax" in self.name else (jnp.linalg, jnp, jax.nn, jax.ops, jax.lax)
+        homes = (jnp.linalg, jnp, jax.nn, jax.ops, jax.lax)
+        homes = (jax.nn,) if "softmax" in self.name else (jnp,) if self.name == "matmul" else homes
         found = [getattr(home, self.name, None) for home in homes if self.name != "reduce"]
         return next(filter(None, found), None)
 
@@ -220,6 +244,11 @@ CASES = [
         rival=lambda leaves: jnp.sqrt(sum(jnp.sum(abs(x) ** 2) for x in leaves)),
     ),
     Case("vecdot", dot, lambda x, axis: ((x, weights(x, axis)), {"axis": axis})),
+    Case("vdot", dot, lambda x, axis: ((x, np.broadcast_to(weights(x, axis), x.shape)), {})),
+    Case("dot_general", dot, contracted),
+    Case("matmul", dot, multiplied),
+    Case("einsum", dot, subscripted),
+    Case("conv_general_dilated", dot, convolved),
     Case(
         "squared_distance",
         lambda v: mp.fsum((x - w) ** 2 for x, w in zip(v, WEIGHTS, strict=False)),
