@@ -53,7 +53,7 @@ add_subdirectory(cpp)
 set(LEAST_CUDA_VERSION 12.0)
 set(CUDA_HOST_SOURCES driver.cc geometry.cc module.cc)
 list(TRANSFORM CUDA_HOST_SOURCES PREPEND "${PROJECT_SOURCE_DIR}/cuda/")
-set(CUDA_DEVICE_SOURCES contraction.cu grouping.cu)  # beside those of the families
+set(CUDA_DEVICE_SOURCES contraction.cu grouping.cu sequences.cu)  # beside those of the families
 list(TRANSFORM CUDA_DEVICE_SOURCES PREPEND "${PROJECT_SOURCE_DIR}/cuda/")
 if(NOT JAXREDUCE_CUDA MATCHES "^(AUTO|ON|OFF)$")
   message(FATAL_ERROR "JAXREDUCE_CUDA is '${JAXREDUCE_CUDA}'. Set it to AUTO, ON or OFF.")

@@ -3,7 +3,8 @@ add_library(core STATIC ${core_sources})
 target_include_directories(core SYSTEM PUBLIC "${JAXLIB_DIR}/include")
 target_link_libraries(core PUBLIC settings)
 
-file(GLOB driver_sources CONFIGURE_DEPENDS cpu/runtime/*.cc cpu/dense/*.cc cpu/segments/*.cc cpu/matmul/*.cc)
+file(GLOB driver_sources CONFIGURE_DEPENDS cpu/runtime/*.cc cpu/dense/*.cc cpu/segments/*.cc cpu/matmul/*.cc
+     cpu/sequences/*.cc)
 add_library(cpu STATIC ${driver_sources})
 target_link_libraries(cpu PUBLIC core)
 
@@ -27,7 +28,7 @@ function(add_vector_code name vector_bytes units)
   endforeach()
 endfunction()
 
-set(all_units staging scatter products ${FAMILIES})
+set(all_units staging scatter products row_softmax scan ranks ${FAMILIES})
 add_vector_code(baseline 16 "${all_units}")
 add_vector_code(baseline_single 0 scatter)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT JAXREDUCE_BASELINE_ONLY)

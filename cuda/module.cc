@@ -62,6 +62,11 @@ class Backend {
                     stream_);
   }
 
+  template <class Checked>
+  void run(const Checked& problem) const {
+    cuda::run(problem, scratch_, stream_);
+  }
+
  private:
   cudaStream_t stream_;
   std::span<char> scratch_;

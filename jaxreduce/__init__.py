@@ -1,11 +1,21 @@
 """Correctly rounded, reproducible and fast reductions for JAX, with jax.numpy's signatures."""
 
+from jaxreduce._functions.accumulator import Accumulator
+from jaxreduce._functions.average import average
 from jaxreduce._functions.contractions import conv_general_dilated, dot_general, matmul
+from jaxreduce._functions.cumulative import cumsum, cumulative_sum, nancumsum
 from jaxreduce._functions.einsum import einsum
-from jaxreduce._functions.extremes import max, min, nanmax, nanmin
+from jaxreduce._functions.extremes import amax, amin, max, min, nanmax, nanmin, ptp
 from jaxreduce._functions.indices import take
 from jaxreduce._functions.logical import all, any, count_nonzero
-from jaxreduce._functions.logsumexp import cross_entropy, log_softmax, logsumexp, softmax
+from jaxreduce._functions.logsumexp import (
+    cross_entropy,
+    log_softmax,
+    logmeanexp,
+    logsumexp,
+    softmax,
+)
+from jaxreduce._functions.map_reduce import map_reduce
 from jaxreduce._functions.norms import (
     global_norm,
     l1_norm,
@@ -14,34 +24,54 @@ from jaxreduce._functions.norms import (
     sum_squares,
     vector_norm,
 )
-from jaxreduce._functions.pairwise import average, squared_distance, vdot, vecdot
+from jaxreduce._functions.pairwise import squared_distance, vdot, vecdot
 from jaxreduce._functions.positions import argmax, argmin, nanargmax, nanargmin
 from jaxreduce._functions.products import nanprod, prod
+from jaxreduce._functions.quantiles import (
+    median,
+    nanmedian,
+    nanpercentile,
+    nanquantile,
+    percentile,
+    quantile,
+)
 from jaxreduce._functions.reduce import reduce
 from jaxreduce._functions.segments import (
+    bincount,
+    segment_argmax,
+    segment_argmin,
     segment_logsumexp,
     segment_max,
     segment_mean,
     segment_min,
     segment_prod,
     segment_softmax,
+    segment_std,
     segment_sum,
+    segment_var,
 )
 from jaxreduce._functions.sums import broadcast_to, mean, nanmean, nansum, pmean, psum, sum
-from jaxreduce._functions.variance import mean_var, nanstd, nanvar, std, var
+from jaxreduce._functions.trees import tree_vdot
+from jaxreduce._functions.variance import mean_var, nanstd, nanvar, standardize, std, var
 from jaxreduce._kernels.backend import FallbackWarning, export_checks
 
 __all__ = [
+    "Accumulator",
     "FallbackWarning",
     "all",
+    "amax",
+    "amin",
     "any",
     "argmax",
     "argmin",
     "average",
+    "bincount",
     "broadcast_to",
     "conv_general_dilated",
     "count_nonzero",
     "cross_entropy",
+    "cumsum",
+    "cumulative_sum",
     "dot_general",
     "einsum",
     "export_checks",
@@ -50,38 +80,54 @@ __all__ = [
     "l2_norm",
     "l3_norm",
     "log_softmax",
+    "logmeanexp",
     "logsumexp",
+    "map_reduce",
     "matmul",
     "max",
     "mean",
     "mean_var",
+    "median",
     "min",
     "nanargmax",
     "nanargmin",
+    "nancumsum",
     "nanmax",
     "nanmean",
+    "nanmedian",
     "nanmin",
+    "nanpercentile",
     "nanprod",
+    "nanquantile",
     "nanstd",
     "nansum",
     "nanvar",
+    "percentile",
     "pmean",
     "prod",
     "psum",
+    "ptp",
+    "quantile",
     "reduce",
+    "segment_argmax",
+    "segment_argmin",
     "segment_logsumexp",
     "segment_max",
     "segment_mean",
     "segment_min",
     "segment_prod",
     "segment_softmax",
+    "segment_std",
     "segment_sum",
+    "segment_var",
     "softmax",
     "squared_distance",
+    "standardize",
     "std",
     "sum",
     "sum_squares",
     "take",
+    "tree_vdot",
     "var",
     "vdot",
     "vecdot",

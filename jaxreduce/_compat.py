@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import ad, mlir
 from jax.sharding import AbstractMesh, PartitionSpec
@@ -92,6 +93,17 @@ def lower_unchecked(function: Callable[..., Any], ctx: Any, values: Sequence[Any
     )
     with _check_vma(False):
         return lower(plain, *values)
+
+
+def opened(traced: Any) -> tuple[list[Array], Callable[[Any, Any], list[Array]]]:
+    """What a traced function closes over, and the function of that and of its arguments."""
+    jaxpr, constants = traced.jaxpr, [jnp.asarray(x) for x in traced.consts]
+    return constants, lambda given, arguments: jax.core.eval_jaxpr(jaxpr, given, *arguments)
+
+
+def jaxprs_in(equation: Any) -> list[Any]:
+    found = [v for p in equation.params.values() for v in (p if isinstance(p, tuple) else [p])]
+    return [getattr(v, "jaxpr", v) for v in found if hasattr(v, "eqns")]
 
 
 def before_transposing(value: Any, aval: Any) -> tuple[Any, list[int]]:

@@ -8,7 +8,10 @@
 // Each family is a header in reducers/ that ends with its register_<family> function. It is a unit
 // of compilation too: CMakeLists.txt reads this list.
 #define JR_FOR_EACH_FAMILY(X) \
-  X(sum) X(norm) X(product) X(select) X(logsumexp) X(softmax) X(variance)
+  X(sum)                      \
+  X(norm)                     \
+  X(product)                  \
+  X(select) X(logsumexp) X(softmax) X(variance) X(moments) X(distance) X(average) X(exponentials)
 
 #define JR_DECLARE_FAMILY(family) void add_##family##_kernels(Registry& registry);
 #define JR_ADD_FAMILY(family) add_##family##_kernels(registry);

@@ -8,6 +8,7 @@
 #include "cpu/runtime/counters.h"
 #include "cpu/runtime/dispatch.h"
 #include "cpu/segments/driver.h"
+#include "cpu/sequences/drivers.h"
 #include "ffi/handlers.h"
 
 namespace jaxreduce::cpu {
@@ -34,6 +35,12 @@ class Backend final : Threads {
 
   void run(const Contraction& contraction, const Signature& reducer) {
     run_contraction(contraction, static_cast<const Kernel&>(reducer), set_, *this);
+  }
+
+  template <class Checked>
+  void run(const Checked& problem) {
+    counters.calls.fetch_add(1, std::memory_order_relaxed);
+    cpu::run(problem, set_, *this);
   }
 
  private:
@@ -72,7 +79,10 @@ nb::dict describe(const char* name, const Reduction& reduction) {
 }  // namespace
 
 NB_MODULE(_cpu, module) {
-  define_handlers(module, common_handlers<Backend>());
+  Handlers handlers = common_handlers<Backend>();
+  handlers["jaxreduce_row_softmax_v1"] =
+      handler<Backend, PlainTarget<SoftmaxProblem, decode_row_softmax>>;
+  define_handlers(module, handlers);
   module.def("kernels", [] {
     nb::list records;
     instruction_set().registry.for_each([&](const char* name, const Reduction& reduction) {

@@ -195,7 +195,9 @@ Buffer result(const ffi::RemainingRets& rets, size_t index) {
 const Signature& find_reducer(const Registry& registry, const Call& call, Problem& problem) {
   const Reduction* reduction = registry.find(call.op);
   require(reduction, "there is no such reduction");
+  require(std::isfinite(call.ddof), "ddof must be finite");
   problem.options = reduction->options;
+  problem.options.ddof = call.ddof;
   if (!(call.flags & kUseSlowPath)) return *reduction->reducer;
   require(reduction->reducer->slow_path, "this reduction has no slow path");
   return *reduction->reducer->slow_path;
@@ -263,16 +265,16 @@ void read_segment_attributes(const ffi::Dictionary& attributes, Stage stage, Cal
   call.op = attribute<std::string_view>(attributes, "op");
   const bool has_sorted = attributes.size() > 1 && attributes.contains("sorted");
   call.sorted = has_sorted && attribute<bool>(attributes, "sorted");
-  read_optional_attributes(attributes, 1 + has_slow + has_sorted, call);
+  const bool has_ddof = attributes.size() > 1 && attributes.contains("ddof");
+  if (has_ddof) call.ddof = attribute<double>(attributes, "ddof");
+  read_optional_attributes(attributes, 1 + has_slow + has_sorted + has_ddof, call);
 }
 
 const Signature& decode(const Call& call, Stage stage, const Registry& registry, Problem& problem) {
   require((call.flags & ~(kHasMask | kHasInitial | kSkipNan | kUseSlowPath)) == 0,
           "flags has unknown bits");
-  require(std::isfinite(call.ddof), "ddof must be finite");
   const Signature* reducer = &find_reducer(registry, call, problem);
   problem.stage = stage;
-  problem.options.ddof = call.ddof;
 
   size_t next = 0;
   size_t results = call.ret_count;

@@ -15,7 +15,7 @@ namespace ffi = xla::ffi;
 // The bits of the `flags` attribute.
 enum Flag : int32_t { kHasMask = 1, kHasInitial = 2, kSkipNan = 4, kUseSlowPath = 8 };
 
-// The attributes and buffers of a call. The segment targets have no axes, orders or ddof.
+// The attributes and buffers of a call. The segment targets have no axes or orders.
 struct Call {
   ffi::RemainingArgs args;
   ffi::RemainingRets rets;

@@ -7,6 +7,7 @@
 //   void run(const Problem&, const Signature&);
 //   void run(const SegmentProblem&, const Signature&);
 //   void run(const Contraction&, const Signature&);
+//   void run(const P&);                      for the problems of records.h and sequences.h
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -16,6 +17,7 @@
 
 #include "ffi/call.h"
 #include "ffi/contraction.h"
+#include "ffi/sequences.h"
 
 namespace jaxreduce {
 
@@ -66,6 +68,17 @@ struct ContractionTarget {
   }
 };
 
+// One that needs no reducer from the registry.
+template <class Checked, void kDecode(const ffi::Dictionary&, Call&, Checked&)>
+struct PlainTarget {
+  template <class Backend>
+  static void run(const ffi::Dictionary& attributes, Call& call, Backend backend) {
+    Checked problem{};
+    kDecode(attributes, call, problem);
+    backend.run(problem);
+  }
+};
+
 template <class Backend, class Target>
 XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
   static auto* const bound = [] {
@@ -93,13 +106,18 @@ using Handlers = std::map<std::string, XLA_FFI_Handler*>;
 // The targets that every back end has. One may add its own.
 template <class Backend>
 Handlers common_handlers() {
-  return {{"jaxreduce_reduce_v1", handler<Backend, DenseTarget<Stage::kWhole>>},
-          {"jaxreduce_partial_v1", handler<Backend, DenseTarget<Stage::kPartial>>},
-          {"jaxreduce_combine_v1", handler<Backend, DenseTarget<Stage::kCombine>>},
-          {"jaxreduce_segment_v1", handler<Backend, SegmentTarget<Stage::kWhole>>},
-          {"jaxreduce_segment_partial_v1", handler<Backend, SegmentTarget<Stage::kPartial>>},
-          {"jaxreduce_contract_v1", handler<Backend, ContractionTarget<Stage::kWhole>>},
-          {"jaxreduce_contract_partial_v1", handler<Backend, ContractionTarget<Stage::kPartial>>}};
+  return {
+      {"jaxreduce_reduce_v1", handler<Backend, DenseTarget<Stage::kWhole>>},
+      {"jaxreduce_partial_v1", handler<Backend, DenseTarget<Stage::kPartial>>},
+      {"jaxreduce_combine_v1", handler<Backend, DenseTarget<Stage::kCombine>>},
+      {"jaxreduce_segment_v1", handler<Backend, SegmentTarget<Stage::kWhole>>},
+      {"jaxreduce_segment_partial_v1", handler<Backend, SegmentTarget<Stage::kPartial>>},
+      {"jaxreduce_contract_v1", handler<Backend, ContractionTarget<Stage::kWhole>>},
+      {"jaxreduce_contract_partial_v1", handler<Backend, ContractionTarget<Stage::kPartial>>},
+      {"jaxreduce_records_v1", handler<Backend, PlainTarget<RecordProblem, decode_records>>},
+      {"jaxreduce_softmax_v1", handler<Backend, PlainTarget<SoftmaxProblem, decode_softmax>>},
+      {"jaxreduce_cumsum_v1", handler<Backend, PlainTarget<ScanProblem, decode_scan>>},
+      {"jaxreduce_quantile_v1", handler<Backend, PlainTarget<QuantileProblem, decode_quantiles>>}};
 }
 
 inline void define_handlers(nanobind::module_& module, const Handlers& handlers) {

@@ -72,6 +72,9 @@ struct Ball {
     return {center.head, center.tail, padded(high - low, center.tail, low != high)};
   }
 
+  JR_INLINE Ball operator-() const { return {F64(0) - head, F64(0) - tail, radius}; }
+
+  // `count` is positive.
   JR_INLINE Ball divided_by(F64 count) const {
     const F64 q = head / count;
     const Wide left_over = two_sum(fused(-q, count, head), tail);
@@ -80,6 +83,16 @@ struct Ball {
     const auto inexact = (radius != 0.0) | (left_over.tail != 0.0) |
                          (fused(-correction, count, left_over.head) != 0.0);
     return unless_tiny({q, correction, padded(radius / count, correction, inexact)});
+  }
+
+  JR_INLINE Ball divided_by(const Ball& divisor) const {
+    const auto negative = divisor.head < 0.0;
+    const Ball top = pick(negative, -*this, *this), bottom = pick(negative, -divisor, divisor);
+    const F64 q = top.head / bottom.head;
+    const auto inexact = (bottom.tail != 0.0) | (bottom.radius != 0.0);
+    const F64 blur = magnitude(q) * bottom.radius * 2.0 + magnitude(head) * 0x1p-100;
+    const F64 slack = select(bottom.radius * 4.0 < bottom.head, select(inexact, blur, 0.0), kNan);
+    return Ball{top.head, top.tail - q * bottom.tail, radius + slack}.divided_by(bottom.head);
   }
 
   JR_INLINE Ball root() const {
@@ -102,6 +115,10 @@ struct Ball {
   }
 
  private:
+  JR_INLINE static Ball pick(MaskOf<double> mask, const Ball& a, const Ball& b) {
+    return {select(mask, a.head, b.head), select(mask, a.tail, b.tail), a.radius};
+  }
+
   JR_INLINE static F64 padded(F64 radius, F64 beside, MaskOf<double> inexact) {
     // The last term outweighs what underflow can take from the first two.
     return select(inexact, radius * 2.0 + magnitude(beside) * 0x1p-50 + 0x1p-1020, 0.0);

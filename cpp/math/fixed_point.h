@@ -9,9 +9,9 @@ namespace jaxreduce::inline JR_TARGET {
 // have room to spare, so that carries can wait.
 template <int kLowest, int kHighest>
 struct FixedPoint {
-  static constexpr int kLimbBits = 48;
+  static constexpr int kLimbBits = kDigitBits;
   static constexpr int kLimbs = (kHighest - kLowest) / kLimbBits + 2;
-  static constexpr int64_t kLimbMask = (int64_t{1} << kLimbBits) - 1;
+  static constexpr int64_t kLimbMask = kDigitMask;
 
   I64 limb[kLimbs];
   I64 load;  // no limb but the last exceeds load * 2^kLimbBits
@@ -95,27 +95,46 @@ struct FixedPoint {
   JR_INLINE I64 take_sign() {
     carry();
     const I64 sign = limb[kLimbs - 1] >> 63;
-    JR_UNROLL_IF(false)
-    for (int j = 0; j < kLimbs; ++j) limb[j] = (limb[j] ^ sign) - sign;
+    give_sign(sign);
     carry();
     return sign;
   }
 
-  // The leading bits of one lane, after take_sign. The mantissa is 0 only for a sum of 0.
+  JR_INLINE void give_sign(const I64& sign) {
+    JR_UNROLL_IF(false)
+    for (int j = 0; j < kLimbs; ++j) limb[j] = (limb[j] ^ sign) - sign;
+  }
+
+  // The rest read one lane, after take_sign.
+
+  JR_INLINE uint64_t digit(int j, int at) const {
+    return j >= 0 && j < kLimbs ? lane(limb[j], at) : 0;
+  }
+
   JR_INLINE LongFloat leading_bits(int at) const {
+    return LongFloat::from_digits(kLimbs - 1, kLowest,
+                                  [&](int j) JR_LAMBDA { return uint64_t(lane(limb[j], at)); });
+  }
+
+  JR_INLINE int top_digit(int at) const {
     int j = kLimbs - 1;
-    while (j > 0 && lane(limb[j], at) == 0) --j;
-    const uint64_t top = lane(limb[j], at);
-    int missing = LongFloat::kBits - bit_length(top);
-    LongFloat result{Uint128{top} << missing, kLowest + j * kLimbBits - missing, false};
-    while (--j >= 0 && !result.sticky) {
-      const uint64_t digit = lane(limb[j], at);
-      missing -= kLimbBits;
-      const int dropped = lesser_of(greater_of(-missing, 0), kLimbBits);
-      result.mantissa |= Uint128{digit >> dropped} << greater_of(missing, 0);
-      result.sticky = (digit >> dropped << dropped) != digit;
-    }
+    while (j > 0 && digit(j, at) == 0) --j;
+    return j;
+  }
+
+  JR_INLINE LeadingDigits leading_digits(int at) const {
+    const int first = top_digit(at) + 1 - LeadingDigits::kCount;
+    LeadingDigits result{{}, kLowest + first * kLimbBits, false};
+    for (int j = 0; j < LeadingDigits::kCount; ++j) result.digit[j] = digit(first + j, at);
+    for (int j = 0; j < first; ++j) result.sticky |= digit(j, at) != 0;
     return result;
+  }
+
+  // The digit whose lowest bit stands for 2^exponent.
+  JR_INLINE uint64_t digit_at(int exponent, int at) const {
+    const int bit = exponent - kLowest, j = (bit - (bit < 0) * (kLimbBits - 1)) / kLimbBits;
+    const int shift = bit - j * kLimbBits;
+    return (digit(j, at) >> shift | digit(j + 1, at) << (kLimbBits - shift)) & kDigitMask;
   }
 
  private:

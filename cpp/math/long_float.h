@@ -6,6 +6,10 @@
 namespace jaxreduce::inline JR_TARGET {
 
 __extension__ using Uint128 = unsigned __int128;
+__extension__ using Int128 = __int128;
+
+inline constexpr int kDigitBits = 48;  // of long integers
+inline constexpr uint64_t kDigitMask = (uint64_t{1} << kDigitBits) - 1;
 
 JR_INLINE int bit_length(uint64_t x) {
 #ifdef __CUDA_ARCH__
@@ -15,6 +19,19 @@ JR_INLINE int bit_length(uint64_t x) {
 #endif
 }
 
+// The magnitude of a finite double, as an integer times a power of two.
+struct ScaledInteger {
+  uint64_t mantissa;
+  int exponent;
+
+  JR_INLINE explicit ScaledInteger(double x) {
+    const uint64_t bits = reinterpret<uint64_t>(x);
+    const int field = bits >> 52 & 0x7ff;
+    mantissa = (bits & Float<double>::kFractionMask) | uint64_t{field > 0} << 52;
+    exponent = greater_of(field, 1) - 1075;
+  }
+};
+
 // (mantissa + f) * 2^exponent, where f is 0 unless `sticky`, and then 0 < f < 1.
 struct LongFloat {
   static constexpr int kBits = 124;  // the mantissa's length before the one division or root
@@ -22,6 +39,23 @@ struct LongFloat {
   Uint128 mantissa;
   int exponent;
   bool sticky;
+
+  // Of the number with digit(top) down to digit(0), each of kDigitBits, in units of 2^lowest. The
+  // mantissa is 0 only for 0.
+  template <class Digit>
+  JR_INLINE static LongFloat from_digits(int top, int lowest, Digit digit) {
+    int j = top;
+    while (j > 0 && digit(j) == 0) --j;
+    int missing = kBits - bit_length(digit(j));
+    LongFloat result{Uint128{digit(j)} << missing, lowest + j * kDigitBits - missing, false};
+    while (--j >= 0 && !result.sticky) {
+      missing -= kDigitBits;
+      const int dropped = lesser_of(greater_of(-missing, 0), kDigitBits);
+      result.mantissa |= Uint128{digit(j) >> dropped} << greater_of(missing, 0);
+      result.sticky = (digit(j) >> dropped << dropped) != digit(j);
+    }
+    return result;
+  }
 
   JR_INLINE void shift_right(int bits) {
     sticky |= (mantissa & ((Uint128{1} << bits) - 1)) != 0;
@@ -62,6 +96,36 @@ struct LongFloat {
  private:
   JR_INLINE static double power_of_two(int k) {
     return reinterpret<double>(uint64_t(1023 + k) << 52);
+  }
+};
+
+// The leading digits of a long integer. They still fill a LongFloat after two divisions.
+struct LeadingDigits {
+  static constexpr int kCount = 6;
+
+  uint64_t digit[kCount];
+  int exponent;  // of digit[0]
+  bool sticky;
+
+  // `divisor` is positive and finite.
+  JR_OUTLINE void divide(double divisor) {
+    const ScaledInteger by(divisor);
+    uint64_t remainder = 0;
+    JR_UNROLL_IF(false)
+    for (int j = kCount - 1; j >= 0; --j) {
+      const Uint128 dividend = Uint128{remainder} << kDigitBits | digit[j];
+      digit[j] = dividend / by.mantissa;
+      remainder = uint64_t(dividend) - digit[j] * by.mantissa;
+    }
+    exponent -= by.exponent;
+    sticky |= remainder != 0;
+  }
+
+  JR_INLINE LongFloat leading_bits() const {
+    LongFloat result =
+        LongFloat::from_digits(kCount - 1, exponent, [&](int j) JR_LAMBDA { return digit[j]; });
+    result.sticky |= sticky;
+    return result;
   }
 };
 

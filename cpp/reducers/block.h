@@ -45,4 +45,49 @@ struct BlockReading {
   JR_INLINE const Block& self() const { return static_cast<const Block&>(*this); }
 };
 
+// Terms that lie end to end in memory, and a second operand that is the same for all of them.
+template <class T>
+struct ArrayBlock : BlockReading<ArrayBlock<T>, T> {
+  static constexpr bool kGuarded = false;
+
+  const char* terms;
+  int count;
+  Lanes<T> second;
+  ptrdiff_t prefetch_bytes;
+
+  JR_INLINE ArrayBlock(const void* terms, int count, Lanes<T> second = 0,
+                       ptrdiff_t prefetch_bytes = 0)
+      : terms(static_cast<const char*>(terms)),
+        count(count),
+        second(second),
+        prefetch_bytes(prefetch_bytes) {}
+
+  JR_INLINE int size() const { return count; }
+  JR_INLINE MaskOf<T> valid(int) const { return Lanes<IntOf<T>>(0) == 0; }
+
+  JR_INLINE Lanes<T> raw(int i, int role = kFirst) const {
+#ifdef JR_VECTOR_BYTES
+    return role == kFirst ? Lanes<T>::load(terms + i * sizeof second) : second;
+#else
+    return role == kFirst ? reinterpret_cast<const T*>(terms)[i] : second;
+#endif
+  }
+
+  template <class Visit>
+  JR_INLINE void peek_each(Visit visit) const {
+    for (int i = 0; i < count; ++i) visit(i);
+  }
+
+  template <class Visit>
+  JR_INLINE void visit_each(Visit visit) const {
+    for (int i = 0; i < count; ++i) {
+#ifdef JR_VECTOR_BYTES
+      for (size_t line = 0; line < sizeof second; line += 64)
+        __builtin_prefetch(terms + i * sizeof second + prefetch_bytes + line, 0, 2);
+#endif
+      visit(i);
+    }
+  }
+};
+
 }  // namespace jaxreduce::inline JR_TARGET

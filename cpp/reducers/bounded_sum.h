@@ -28,6 +28,7 @@ struct NarrowBounds {
   }
 
   JR_INLINE Interval enclosure() const { return {F64(0) - negated, upper}; }
+  JR_INLINE Ball ball() const { return {upper, F64(0), (upper + negated) * 2.0}; }
 };
 
 // For doubles: a running sum, and bounds on all that it has lost.
@@ -56,6 +57,7 @@ struct WideBounds {
   }
 
   JR_INLINE Ball enclosure() const { return Ball::around(head, F64(0) - lost.negated, lost.upper); }
+  JR_INLINE Ball ball() const { return enclosure(); }
 };
 
 template <class Term>
@@ -88,8 +90,20 @@ struct ExactSum : ExactReducer<Term> {
         if constexpr (Term::kForm == Form::kSum) state.sum.add(term.b);
       }
     });
+    count_specials(state, block);
+  }
+
+  // To be called after a block is added.
+  template <class Block>
+  JR_INLINE static void count_specials([[maybe_unused]] State& state,
+                                       [[maybe_unused]] const Block& block) {
     if constexpr (kCountsSpecials) {
-      if (!all_of(is_finite(state.sum.head) | is_nan(state.count))) count_specials(state, block);
+      if (all_of(is_finite(state.sum.head) | is_nan(state.count))) return;
+      block.peek_each([&](int i) JR_LAMBDA {
+        const auto [a, b] = Term::read(block, i);
+        const F64 term = Term::kForm == Form::kProduct ? a * b : a;
+        state.count = select(is_finite(a) & is_finite(b), state.count, state.count + term);
+      });
     }
   }
 
@@ -128,15 +142,6 @@ struct ExactSum : ExactReducer<Term> {
 
  private:
   static constexpr bool kCountsSpecials = std::is_same_v<typename Term::Input, double>;
-
-  template <class Block>
-  JR_INLINE static void count_specials(State& state, const Block& block) {
-    block.peek_each([&](int i) JR_LAMBDA {
-      const auto [a, b] = Term::read(block, i);
-      const F64 term = Term::kForm == Form::kProduct ? a * b : a;
-      state.count = select(is_finite(a) & is_finite(b), state.count, state.count + term);
-    });
-  }
 
   // For a result in half precision, floats bound short runs tightly enough, at half the cost.
   template <class Block>

@@ -27,6 +27,8 @@ void register_norm(Registrar r) {
   r.template add<ScaledPowerSum<CubedModulus>>("l3_norm",
                                                {.complex = Complex::kAsPair, .root = true});
   r.template add<ExactSum<Product<float>>, ExactSum<Product<double>>>("dot", {.complex = kBoth});
+  r.template add<ExactSum<Product<float>>, ExactSum<Product<double>>>(
+      "zipped_dot", {.complex = Complex::kAsPair});
   r.template add<IntegerSum<int32_t, kProduct>, IntegerSum<int64_t, kProduct>>("dot");
   r.template add<Distance32, Distance64>("squared_distance", {.complex = kBoth});
   r.template add<Distance32, Distance64>("var_about", {.complex = kBoth, .divide = true});

@@ -87,10 +87,11 @@ def _number(value: Any) -> Any:
 # How each parameter is passed, by its name. All others are settings, and static.
 _DYNAMIC: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(["a", "b", "x", "x1", "x2", "array", "data", "logits"], _operand),
-    **dict.fromkeys(["lhs", "rhs"], _operand),
+    **dict.fromkeys(["lhs", "rhs", "q", "variance", "epsilon"], _operand),
     **dict.fromkeys(["weights", "where", "initial", "mean"], _operand),
     **dict.fromkeys(["segment_ids", "indices", "labels"], _ids),
     **dict.fromkeys(["ddof", "correction"], _number),
+    "held": lambda arrays: arrays,
     "pytree": lambda tree: [_operand(leaf) for leaf in jax.tree.leaves(tree)],
 }
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -200,7 +201,8 @@ def convolve(
         [label for _, label in sorted(zip(places, labels, strict=True))]
         for places, labels in zip(dimension_numbers, roles, strict=True)
     )
-    count, shape, spec = feature_group_count * batch_group_count, list(result), list(spec)
+    count, spec = feature_group_count * batch_group_count, list(spec)
+    shape = [int(size) if isinstance(size, np.integer) else size for size in result]
     if count > 1:
         d = kept.index(feature)
         kept[d:d], shape[d : d + 1], spec[d + 1 : d + 1] = (

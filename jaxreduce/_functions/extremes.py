@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxreduce._functions import arguments
@@ -122,3 +122,46 @@ def nanmax(
     """
     terms = arguments.terms("nanmax", a, axis, where, out)
     return _select("nanmax", terms, keepdims, initial, lowest=False, skip_nan=True)
+
+
+def amax(
+    a: ArrayLike,
+    axis: Axis = None,
+    out: None = None,
+    keepdims: bool = False,
+    initial: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+) -> Array:
+    """Another name for `max`.
+
+    >>> print(jr.amax(jnp.array([1.0, 3.0])))
+    3.0
+    """
+    return max(a, axis, out, keepdims, initial, where)
+
+
+def amin(
+    a: ArrayLike,
+    axis: Axis = None,
+    out: None = None,
+    keepdims: bool = False,
+    initial: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+) -> Array:
+    """Another name for `min`.
+
+    >>> print(jr.amin(jnp.array([1.0, 3.0])))
+    1.0
+    """
+    return min(a, axis, out, keepdims, initial, where)
+
+
+@public()
+def ptp(a: ArrayLike, axis: Axis = None, out: None = None, keepdims: bool = False) -> Array:
+    """`jax.numpy.ptp`: `max` less `min`.
+
+    >>> print(jr.ptp(jnp.array([1.0, 3.0])))
+    2.0
+    """
+    groups, x = arguments.terms("ptp", a, axis, None, out)
+    return lax.sub(max(x, groups.axes, keepdims=keepdims), min(x, groups.axes, keepdims=keepdims))

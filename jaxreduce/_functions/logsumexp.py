@@ -1,6 +1,7 @@
 """logsumexp, the softmaxes and the cross-entropy."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,9 +11,10 @@ from jaxreduce._functions import arguments
 from jaxreduce._functions.arguments import Axis, AxisName, squeeze
 from jaxreduce._functions.boundary import public
 from jaxreduce._kernels import dtypes
+from jaxreduce._kernels.call import Operands
 from jaxreduce._primitives import logical
 from jaxreduce._primitives import softmax as rules
-from jaxreduce._primitives.elementwise import converted, direction, keep, loadable, nan_where
+from jaxreduce._primitives.elementwise import converted, direction, keep, loadable, nan_where, widen
 from jaxreduce._primitives.groups import Along
 from jaxreduce._primitives.segments import as_index, wrapped
 from jaxreduce._primitives.weighted_logsumexp import (
@@ -43,7 +45,7 @@ def logsumexp(
     *,
     axis_name: AxisName | None = None,
 ) -> Array | tuple[Array, Array]:
-    """`jax.nn.logsumexp`, in one read, with finite gradients where a whole slice is -inf.
+    """`jax.nn.logsumexp`, with finite gradients where a whole slice is -inf.
 
     >>> print(f"{jr.logsumexp(jnp.array([0.0, -20.0])):.5e}")
     2.06115e-09
@@ -71,6 +73,24 @@ def logsumexp(
 
 
 @public()
+def logmeanexp(
+    x: ArrayLike, axis: Axis = None, where: ArrayLike | None = None, keepdims: bool = False
+) -> Array:
+    """`jax.nn.logmeanexp`: `logsumexp`, less the logarithm of the number of terms.
+
+    >>> print(jr.logmeanexp(jnp.array([1000.0, 1000.0])))
+    1000.0
+    """
+    groups, (a,) = arguments.operands(
+        "logmeanexp", axis, where, x=arguments.array("logmeanexp", x, "x")
+    )
+    total: Any = logsumexp(widen(a), groups.axes, keepdims=True, where=groups.mask)
+    count = groups.count(groups.mask, Operands(a, groups.mask).shape(), total.dtype)
+    result = total - jnp.log(count).astype(total.dtype)
+    return squeeze(result.astype(dtypes.inexact_of(a.dtype)), groups, keepdims)
+
+
+@public()
 def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:
     """`jax.nn.softmax`. Half precision is widened, and rounded once at the end.
 
@@ -81,7 +101,7 @@ def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Ar
     if dtypes.is_complex(a.dtype):
         terms = jnp.exp(complex_drops(groups, a))
         return keep(groups.mask, terms / keep(groups.mask, groups.total(terms, groups.mask), 1))
-    return rules.softmax(groups, a, rules.parts_of(groups, a)).astype(dtypes.inexact_of(a.dtype))
+    return rules.softmax_at_once(groups, a, dtype=dtypes.inexact_of(a.dtype))
 
 
 @public()

@@ -12,23 +12,18 @@ from jaxreduce import _compat
 from jaxreduce._functions import arguments
 from jaxreduce._functions.arguments import Axis, AxisName, squeeze
 from jaxreduce._functions.boundary import public
-from jaxreduce._functions.sums import mean_of
 from jaxreduce._functions.variance import difference_kernel
 from jaxreduce._kernels import dtypes
-from jaxreduce._kernels.catalogue import find
 from jaxreduce._kernels.dtypes import DType
 from jaxreduce._primitives import linear, logical
 from jaxreduce._primitives.elementwise import (
-    exponent_of,
     loadable,
-    power_of_two,
-    scaled,
 )
 from jaxreduce._primitives.groups import Along
 from jaxreduce._primitives.variance import distance
 
 
-def _conjugate_dot(groups: Along, x: Array, y: Array, dtype: DType, read_as: DType) -> Array:
+def conjugate_dot(groups: Along, x: Array, y: Array, dtype: DType, read_as: DType) -> Array:
     """sum(conj(x) y), rounded once to `dtype`, for operands that load as `read_as`."""
     real = dtypes.real_of(dtype)
     if not dtypes.is_complex(dtype):
@@ -126,7 +121,7 @@ def _vecdot(groups: Along, x: Array, y: Array, common: DType, dtype: DType) -> A
     loaded = common if dtypes.is_inexact(common) else dtypes.working(dtype)
     read_as = np.result_type(dtypes.working(loaded), dtypes.working(dtype))
     x, y = (loadable(v, read_as if dtypes.is_complex(read_as) else loaded) for v in (x, y))
-    return _conjugate_dot(groups, x, y, dtype, read_as)
+    return conjugate_dot(groups, x, y, dtype, read_as)
 
 
 @public()
@@ -138,7 +133,7 @@ def squared_distance(
     keepdims: bool = False,
     where: ArrayLike | None = None,
 ) -> Array:
-    """sum(|a - b|^2), with no temporary of the shape that `a` and `b` broadcast to.
+    """sum(|a - b|^2), rounded once, with no temporary of the shape that the two broadcast to.
 
     >>> points = jnp.array([[0.0, 0.0], [3.0, 4.0]])
     >>> print(jr.squared_distance(points[:, None], points[None], -1))
@@ -150,51 +145,6 @@ def squared_distance(
     dtype = dtypes.inexact_of(jnp.result_type(x, y))
     groups, arrays = arguments.operands(name, axis, where, a=x, b=y)
     x, y = (loadable(v, dtype) for v in arrays)
-    kernel = difference_kernel(name, dtype, x, y)
+    kernel = difference_kernel("exact_squared_distance", dtype, x, y)
     found = distance(groups, x, y, kernel=kernel, ddof=0.0, dtype=dtypes.real_of(dtype))
     return squeeze(found["value"], groups, keepdims)
-
-
-def _align_weights(x: Array, weights: Array, axis: Axis) -> Array:
-    if weights.shape == x.shape:
-        return weights
-    listed = [] if axis is None else arguments.listed_axes("average", axis, x.ndim)
-    if axis is None or weights.shape != tuple(x.shape[d] for d in listed):
-        raise ValueError(
-            f"jr.average: `weights` has shape {weights.shape}, `a` has shape {x.shape} and `axis` "
-            f"is {axis}. Give the weights the shape of `a`, or its shape along `axis`."
-        )
-    others = [d for d in range(x.ndim) if d not in listed]
-    return lax.expand_dims(jnp.transpose(weights, np.argsort(listed).tolist()), others)
-
-
-@public()
-def average(
-    a: ArrayLike,
-    axis: Axis = None,
-    weights: ArrayLike | None = None,
-    returned: bool = False,
-    keepdims: bool = False,
-) -> Array | tuple[Array, Array]:
-    """`jax.numpy.average`: the quotient of two exact sums.
-
-    >>> print(jr.average(jnp.array([1.0, 4.0]), weights=jnp.array([2.0, 1.0])))
-    2.0
-    """
-    groups, x = arguments.terms("average", a, axis, None)
-    if weights is None:
-        result = mean_of("average", groups, x)
-        weight = groups.count(None, x.shape, dtypes.working(result.dtype))
-    else:
-        w = arguments.array("average", weights, "weights")
-        dtype = dtypes.inexact_of(jnp.result_type(x, w))
-        wide = dtypes.working(dtype)
-        x, w = (loadable(v, wide) for v in (x, _align_weights(x, w, axis)))
-        weight = groups.reduce(linear.sum_p, find("sum", wide), {"value": wide}, w)["value"]
-        weighted = _conjugate_dot(groups, w.conj(), x, wide, wide)
-        scale = power_of_two(-exponent_of(weight))
-        result = (scaled(weighted, scale) / scaled(weight, scale)).astype(dtype)
-    if not returned:
-        return squeeze(result, groups, keepdims)
-    weight = jnp.broadcast_to(weight.astype(result.dtype), result.shape)
-    return squeeze(result, groups, keepdims), squeeze(weight, groups, keepdims)

@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxreduce._functions import arguments
+from jaxreduce._functions import arguments, sums
 from jaxreduce._functions.arguments import Axis, AxisName, squeeze
 from jaxreduce._functions.boundary import public
 from jaxreduce._kernels import dtypes
@@ -27,7 +27,7 @@ from jaxreduce._primitives.stored import stored
 from jaxreduce._primitives.variance import degrees_of_freedom, distance, variance
 
 
-def _ddof(name: str, ddof: Any, correction: Any) -> Any:
+def checked_ddof(name: str, ddof: Any, correction: Any) -> Any:
     ddof = 0 if ddof is None else ddof
     if correction is not None and not (isinstance(ddof, int) and ddof == 0):
         raise ValueError(
@@ -98,12 +98,12 @@ def _spread(
     )
     rescue = ("scaled", "unit") * traced
     if mean is None:
-        kernel = difference_kernel(operation, read_as, x)
+        kernel = difference_kernel(operation if is_complex else f"exact_{operation}", read_as, x)
         found = variance(groups, x, kernel=kernel, parts=(*parts, *rescue), **options)
         shape = Operands(x, groups.mask).shape()
     else:
         center = loadable(_given_mean(name, x, mean), read_as)
-        kernel = difference_kernel(f"{operation}_about", read_as, x, center)
+        kernel = difference_kernel(f"exact_{operation}_about", read_as, x, center)
         found = distance(groups, x, center, kernel=kernel, parts=rescue, **options) | {
             "mean": center
         }
@@ -128,13 +128,13 @@ def var(
     correction: float | None = None,
     axis_name: AxisName | None = None,
 ) -> Array:
-    """`jax.numpy.var`, right at any offset, and exactly 0 on constant data.
+    """`jax.numpy.var`, rounded once. So it is right at any offset, and 0 on constant data.
 
     >>> print(jr.var(jnp.array([1e7, 1e7 + 1, 1e7 + 2]), ddof=1))
     1.0
     """
     terms = arguments.terms("var", a, axis, where, out, axis_name)
-    found = _spread("var", terms, dtype, _ddof("var", ddof, correction), mean)
+    found = _spread("var", terms, dtype, checked_ddof("var", ddof, correction), mean)
     return squeeze(found["value"], terms[0], keepdims)
 
 
@@ -152,13 +152,13 @@ def std(
     correction: float | None = None,
     axis_name: AxisName | None = None,
 ) -> Array:
-    """`jax.numpy.std`, finite wherever the true value is. Its gradient on constant data is 0.
+    """`jax.numpy.std`, rounded once. Its gradient on constant data is 0.
 
     >>> print(jr.std(jnp.array([-3e20, 3e20])))
     3e+20
     """
     terms = arguments.terms("std", a, axis, where, out, axis_name)
-    found = _spread("std", terms, dtype, _ddof("std", ddof, correction), mean, root=True)
+    found = _spread("std", terms, dtype, checked_ddof("std", ddof, correction), mean, root=True)
     return squeeze(found["value"], terms[0], keepdims)
 
 
@@ -181,7 +181,9 @@ def nanvar(
     4.0
     """
     terms = arguments.terms("nanvar", a, axis, where, out)
-    found = _spread("nanvar", terms, dtype, _ddof("nanvar", ddof, correction), mean, skip_nan=True)
+    found = _spread(
+        "nanvar", terms, dtype, checked_ddof("nanvar", ddof, correction), mean, skip_nan=True
+    )
     return squeeze(found["value"], terms[0], keepdims)
 
 
@@ -205,7 +207,13 @@ def nanstd(
     """
     terms = arguments.terms("nanstd", a, axis, where, out)
     found = _spread(
-        "nanstd", terms, dtype, _ddof("nanstd", ddof, correction), mean, root=True, skip_nan=True
+        "nanstd",
+        terms,
+        dtype,
+        checked_ddof("nanstd", ddof, correction),
+        mean,
+        root=True,
+        skip_nan=True,
     )
     return squeeze(found["value"], terms[0], keepdims)
 
@@ -224,13 +232,13 @@ def mean_var(
     correction: float | None = None,
     axis_name: AxisName | None = None,
 ) -> tuple[Array, Array]:
-    """The mean and the `var`, from one read. This mean is close, not exact; `mean=` is given back.
+    """The mean and the `var`, each rounded once, from one read. `mean=` is given back.
 
     >>> print(*jr.mean_var(jnp.array([2.0, 6.0])))
     4.0 4.0
     """
     terms = arguments.terms("mean_var", a, axis, where, out, axis_name)
-    ddof = _ddof("mean_var", ddof, correction)
+    ddof = checked_ddof("mean_var", ddof, correction)
     found = _spread("mean_var", terms, dtype, ddof, mean, parts=("mean",))
     center, result = found["mean"], found["value"]
     if mean is not None:
@@ -243,3 +251,41 @@ def mean_var(
     if not dtypes.is_complex(center.dtype):
         center = converted(center, result.dtype)
     return squeeze(center, terms[0], keepdims), squeeze(result, terms[0], keepdims)
+
+
+@public()
+def standardize(
+    x: ArrayLike,
+    axis: Axis = -1,
+    mean: ArrayLike | None = None,
+    variance: ArrayLike | None = None,
+    epsilon: ArrayLike = 1e-5,
+    where: ArrayLike | None = None,
+    *,
+    algorithm: str = "fast",
+) -> Array:
+    """`jax.nn.standardize`: (x - mean) / sqrt(variance + epsilon), with both from `mean_var`.
+
+    `algorithm` has no effect, since the variance is exact. Half precision is widened on the way.
+
+    >>> print(jr.standardize(jnp.array([1e7, 1e7 + 2]), epsilon=0))
+    [-1.  1.]
+    """
+    if algorithm not in ("fast", "stable"):
+        raise ValueError(f"jr.standardize: `algorithm` is {algorithm!r}. Pass 'fast' or 'stable'.")
+    a = arguments.array("standardize", x, "x")
+    given = [
+        arguments.array("standardize", v, name)
+        for name, v in (("mean", mean), ("variance", variance))
+        if v is not None
+    ]
+    dtype = jnp.result_type(dtypes.inexact_of(a.dtype), *given, epsilon)
+    wide = dtypes.working(dtype)
+    center, spread = (
+        mean_var(a, axis, wide, keepdims=True, where=where, mean=mean)
+        if variance is None
+        else (mean, variance)
+    )
+    center = sums.mean(a, axis, wide, keepdims=True, where=where) if center is None else center
+    center, spread, epsilon = (jnp.asarray(v).astype(wide) for v in (center, spread, epsilon))
+    return ((a.astype(wide) - center) * lax.rsqrt(spread + epsilon)).astype(dtype)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreduce._kernels import dtypes
@@ -86,16 +85,9 @@ class Call(NamedTuple):
         wanted: dict[int, DType] = {}
         for name, dtype in self.outputs:
             slots = self._slots(name)
-            if dtype in dtypes.NARROW:
-                dtype = dtypes.FLOAT32 if dtypes.is_inexact(dtype) else dtypes.native(dtype)
+            dtype = dtypes.of_buffer(dtype)
             wanted |= dict.fromkeys(slots, dtypes.real_of(dtype) if slots[1:] else dtype)
         return [wanted.get(slot, wanted[min(wanted)]) for slot in range(max(wanted) + 1)]
-
-    def rounding(self) -> tuple[int, ...]:
-        """The precision and the least exponent of a narrow result, whose buffer is float32."""
-        if self.dtype not in dtypes.NARROW or not dtypes.is_inexact(self.dtype):
-            return ()
-        return jnp.finfo(self.dtype).nmant + 1, jnp.finfo(self.dtype).minexp
 
     def results_from(self, buffers: Sequence[Array]) -> list[Array]:
         results = []

@@ -47,7 +47,7 @@ def find(operation: str, dtype: DType) -> Kernel:
         kernel
         for kernel in variants
         if (
-            dtypes.is_complex(dtype)
+            dtypes.is_complex(dtype) and 2 * kernel.term_dtype.itemsize >= dtype.itemsize
             if kernel.paired
             else kernel.term_dtype == dtypes.term_dtype(dtype)
             and (dtypes.is_unsigned(dtype) or not kernel.unsigned)
@@ -56,4 +56,4 @@ def find(operation: str, dtype: DType) -> Kernel:
     if not matches:
         known = variants or sorted({kernel.operation for kernel in KERNELS.values()})
         raise ValueError(f"jaxreduce has no kernel for {operation!r} of {dtype}. It has {known}.")
-    return max(matches, key=lambda kernel: kernel.paired or kernel.unsigned)
+    return max(matches, key=lambda k: (k.paired or k.unsigned, -k.term_dtype.itemsize))

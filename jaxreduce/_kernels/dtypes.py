@@ -70,6 +70,11 @@ def native(dtype: DType) -> DType:
     return jnp.dtype("bfloat16" if is_inexact(dtype) else "uint8" if is_unsigned(dtype) else "int8")
 
 
+def of_buffer(result: DType) -> DType:
+    """The dtype in which a kernel gives a result."""
+    return FLOAT32 if result in NARROW and is_inexact(result) else native(result)
+
+
 def default_int() -> DType:
     return jax.dtypes.canonicalize_dtype(np.int64)
 

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.call import Call, Operands, Shape
+from jaxreduce._kernels.dtypes import DType
 
 REDUCE, PARTIAL = "jaxreduce_reduce_v1", "jaxreduce_partial_v1"
 COMBINE, SEGMENT = "jaxreduce_combine_v1", "jaxreduce_segment_v1"
@@ -46,14 +48,19 @@ def custom_call(
     arguments: Sequence[Array],
     scratch: Any,
     ballast: bool = False,
+    in_place: bool = False,
     **attributes: Any,
 ) -> list[Array]:
-    """Calls a target for results of the given shapes and dtypes."""
+    """Calls a target for results of the given shapes and dtypes.
+
+    `in_place` lets the first result take the memory of the first argument.
+    """
     wanted = [*results, ((scratch,), np.uint8)] if platform == "cuda" else results
     if ballast and platform == "cpu":
         arguments, attributes = [*arguments, _ballast()], attributes | {"ballast": True}
     types = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in wanted]
-    return list(jax.ffi.ffi_call(target, types)(*arguments, **attributes))[: len(results)]
+    call = jax.ffi.ffi_call(target, types, input_output_aliases={0: 0} if in_place else None)
+    return list(call(*arguments, **attributes))[: len(results)]
 
 
 def _stretch_small(call: Call, operands: Operands[Array]) -> Operands[Array]:
@@ -73,9 +80,15 @@ def _stretch_small(call: Call, operands: Operands[Array]) -> Operands[Array]:
     return operands._replace(y=stretch(operands.y), mask=stretch(operands.mask))
 
 
+def rounding(dtype: DType) -> dict[str, Any]:
+    """The attribute for a narrow result, whose buffer is float32."""
+    if dtype not in dtypes.NARROW or not dtypes.is_inexact(dtype):
+        return {}
+    return {"rounding": np.array([jnp.finfo(dtype).nmant + 1, jnp.finfo(dtype).minexp], np.int64)}
+
+
 def _kernel_attributes(call: Call) -> dict[str, Any]:
-    rounding = {"rounding": np.array(call.rounding(), np.int64)} if call.rounding() else {}
-    return {"op": call.kernel.name} | rounding
+    return {"op": call.kernel.name} | rounding(call.dtype)
 
 
 def attributes(call: Call, operands: Operands[Any], slow: bool = False) -> dict[str, Any]:
@@ -141,6 +154,7 @@ def _by_segment(
     scratch = 20 * rows + 4 * call.segments + 4096 * width + (1 << 20)
     ballast = needs_ballast((rows + call.segments, width))
     attributes |= _kernel_attributes(call) | ({"sorted": True} if call.said_sorted else {})
+    attributes |= {"ddof": np.float64(call.ddof)} if call.ddof else {}
     return custom_call(platform, target, results, arguments, scratch, ballast, **attributes)
 
 
@@ -188,7 +202,7 @@ def contract(
     platform: str, call: Call, indices: np.ndarray, shape: Shape, products: Any, *arguments: Array
 ) -> Array:
     results, ballast = [(shape, call.buffer_dtypes()[0])], needs_ballast((products,))
-    options = _kernel_attributes(call) | {"indices": indices}
+    options: Any = _kernel_attributes(call) | {"indices": indices}
     return custom_call(
         platform, CONTRACT, results, arguments, scratch_bytes(arguments[0]), ballast, **options
     )[0]
@@ -206,6 +220,8 @@ def contract_partly(
 ) -> Array:
     """As `partial`. The states of listed outputs are those of the slow path."""
     slow, arguments = listed is not None, [*operands, _window(listed), *estimates]
-    options = dict(op=call.kernel.name, indices=indices, shape=np.array(shape, np.int64), slow=slow)
+    options: Any = dict(
+        op=call.kernel.name, indices=indices, shape=np.array(shape, np.int64), slow=slow
+    )
     states, scratch = _states(call, count, slow), scratch_bytes(operands[0])
     return custom_call(platform, CONTRACT_PARTIAL, states, arguments, scratch, False, **options)[0]

@@ -16,6 +16,7 @@ from jaxreduce._kernels import ffi
 from jaxreduce._kernels.call import Shape
 from jaxreduce._kernels.labels import Labels, Signature
 from jaxreduce._lowering import specs
+from jaxreduce._lowering.bits import as_bits, from_bits
 
 Split = dict[int, tuple[Any, ...]]  # the mesh axes of each label that has any
 
@@ -28,10 +29,18 @@ class Shard(NamedTuple):
     split: Split
     sizes: Mapping[int, Any]  # of the whole
 
-    def peers(self) -> tuple[Any, ...]:
-        """The named axes over which the terms of an output are spread."""
-        names = [name for label in self.signature.reduced() for name in self.split.get(label, ())]
+    def peers(self, labels: Labels | None = None) -> tuple[Any, ...]:
+        """The named axes over which these labels, or else the reduced ones, are spread."""
+        labels = self.signature.reduced() if labels is None else labels
+        names = [name for label in labels for name in self.split.get(label, ())]
         return tuple(name for name in (*self.signature.devices, *names) if lax.axis_size(name) > 1)
+
+    def without_padding(
+        self, labels: Labels, shape: Shape, among: Labels, mask: Array | None
+    ) -> Array | None:
+        """The mask, less what `is_real` excludes."""
+        real = self.is_real(labels, shape, among)
+        return mask if real is None else real if mask is None else mask & real
 
     def is_real(self, labels: Labels, shape: Shape, among: Labels) -> Array | None:
         """False where XLA has padded an uneven shard along one of `among`. None is all true."""
@@ -63,7 +72,10 @@ class Operation:
 
     def stand_in(self, signature: Signature, *values: Array) -> list[Array]:
         """The same from XLA's own operations, for a platform without our kernels."""
-        raise NotImplementedError
+        raise NotImplementedError(
+            "jaxreduce: an Accumulator, map_reduce and tree_vdot need our kernels, and this "
+            "platform has none. Run them on the CPU, or install with JAXREDUCE_CUDA=ON for a GPU."
+        )
 
 
 def _parts(mesh: Any, names: Sequence[Any]) -> int:
@@ -163,3 +175,36 @@ def spread_to(x: Array, labels: Labels, wanted: Labels, shape: Shape) -> Array:
     order = sorted(range(x.ndim), key=lambda d: wanted.index(labels[d]))
     places = [wanted.index(labels[d]) for d in order]
     return lax.broadcast_in_dim(jnp.transpose(x, order), shape, places)
+
+
+def aligned(x: Array, labels: Labels, wanted: Labels) -> Array:
+    """As `spread_to`, but the dimensions that `x` lacks get size 1."""
+    shape = tuple(x.shape[labels.index(label)] if label in labels else 1 for label in wanted)
+    return (
+        x if labels == wanted else from_bits(spread_to(as_bits(x), labels, wanted, shape), x.dtype)
+    )
+
+
+def stretched(x: Array, shape: Shape) -> Array:
+    return x if x.shape == shape else from_bits(jnp.broadcast_to(as_bits(x), shape), x.dtype)
+
+
+def common_order(operands: Sequence[Labels], kept: Labels) -> Labels:
+    """All the labels, with `kept` in their order, and otherwise as the first operand has them."""
+    first = operands[0]
+    others = dict.fromkeys(n for labels in (kept, *operands) for n in labels if n not in first)
+    in_order = iter(kept)
+    return tuple(next(in_order) if n in kept else n for n in (*others, *first))
+
+
+def as_sequences(shape: Shape, axes: Sequence[int]) -> Shape | None:
+    """[outer, length, inner], unless a kept dimension stands between two of the axes."""
+    long = [d for d in axes if shape[d] != 1]
+    first, end = (long[0], long[-1] + 1) if long else (len(shape), len(shape))
+    if any(shape[d] != 1 and d not in axes for d in range(first, end)):
+        return None
+    return math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
+
+
+def reshaped(x: Array, shape: Shape) -> Array:
+    return from_bits(as_bits(x).reshape(shape), x.dtype)

@@ -26,18 +26,14 @@ def kernel_platform(platform: str | None, ctx: Any) -> str | None:
     return None
 
 
-def on_each_platform(
-    primitive: Primitive, rule: Callable[..., Any], cacheable: bool = True
-) -> None:
+def on_each_platform(primitive: Primitive, rule: Callable[..., Any]) -> None:
     """Registers `rule(platform, ctx, ...)`. The platform is None where there are no kernels."""
 
     def lower(platform: str | None, ctx: Any, *values: Any, **params: Any) -> Any:
         return rule(kernel_platform(platform, ctx), ctx, *values, **params)
 
     for platform in ("cpu", "cuda", None):
-        mlir.register_lowering(
-            primitive, functools.partial(lower, platform), platform, cacheable=cacheable
-        )
+        mlir.register_lowering(primitive, functools.partial(lower, platform), platform=platform)
 
 
 def native(x: Array) -> Array:

@@ -1,10 +1,11 @@
 """The primitive of matrix products and convolutions. It transposes to itself."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from jax import Array
-from jax.interpreters import ad
+from jax.interpreters import ad, mlir
 
 from jaxreduce import _compat
 from jaxreduce._kernels.labels import Labels, Result, Signature
@@ -61,9 +62,7 @@ def _transpose(
     return [None, share] if at else [share, None]
 
 
-def _lower(
-    platform: str | None, ctx: Any, *values: Any, signature: Signature, **params: Any
-) -> Any:
+def _lower(ctx: Any, *values: Any, signature: Signature, **params: Any) -> Any:
     """In `x @ w.T`, the kernel reads `w` where it lies. XLA would copy it for a custom call."""
     sources, avals, operands = [], [], []
     for value, aval, labels in zip(values, ctx.avals_in, signature.operands, strict=True):
@@ -72,11 +71,13 @@ def _lower(
         avals.append(_compat.changed(aval, shape=tuple(aval.shape[d] for d in order)))
         operands.append(tuple(labels[d] for d in order))
     signature = signature._replace(operands=tuple(operands))
-    return labelled.lower(
-        platform, ctx.replace(avals_in=avals), *sources, signature=signature, **params
-    )
+    bind = functools.partial(_in_place_p.bind, signature=signature, **params)
+    return _compat.lower_unchecked(bind, ctx.replace(avals_in=avals), sources)
 
 
-contraction_p = labelled.new_labelled("contraction", _lower)
+_in_place_p = labelled.new_labelled("contraction_in_place")
+contraction_p = labelled.without_lowering("contraction")
+# JAX lowers a cached rule apart from its program, where it cannot see what made its operands.
+mlir.register_lowering(contraction_p, _lower, cacheable=False)
 ad.primitive_jvps[contraction_p] = _jvp
 ad.primitive_transposes[contraction_p] = _transpose

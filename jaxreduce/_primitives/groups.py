@@ -116,8 +116,9 @@ class ById:
         x: Array,
         *,
         initial: Any = None,
+        ddof: float = 0.0,
     ) -> Outputs:
-        call = Call(kernel, (0,), ()).giving(**outputs)
+        call = Call(kernel, (0,), (), ddof=ddof).giving(**outputs)
         return segments.reduce_rows(
             reduction, call, x, self.ids, self.segments, initial, self.said_sorted
         )

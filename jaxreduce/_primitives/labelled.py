@@ -11,7 +11,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching
 
 from jaxreduce import _compat
-from jaxreduce._kernels.labels import Signature
+from jaxreduce._kernels.call import Shape
+from jaxreduce._kernels.labels import Result, Signature
 from jaxreduce._lowering import operations, platforms, specs
 from jaxreduce._lowering.operations import Operation
 from jaxreduce._primitives.base import new_primitive
@@ -92,7 +93,7 @@ def _batch(
     return found, [0] * len(found)
 
 
-def lower(
+def _lower(
     platform: str | None,
     ctx: Any,
     *values: Any,
@@ -113,12 +114,22 @@ def lower(
     return _compat.lower_unchecked(run, ctx, values)
 
 
-def new_labelled(name: str, lowering: Any = lower) -> Primitive:
+def new_labelled(name: str) -> Primitive:
     """It has no derivative yet."""
+    primitive = without_lowering(name)
+    platforms.on_each_platform(primitive, _lower)
+    return primitive
+
+
+def without_lowering(name: str) -> Primitive:
     primitive = new_primitive(name)
     primitive.multiple_results = True
     primitive.def_abstract_eval(_result_avals)
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
-    # JAX lowers a cached rule apart from its program, where it cannot see what made its operands.
-    platforms.on_each_platform(primitive, lowering, cacheable=lowering is lower)
     return primitive
+
+
+def along(shape: Shape, axes: Sequence[int], dtype: Any) -> Result:
+    """A result without these axes, for an operand whose labels are the numbers of its axes."""
+    kept = tuple(d for d in range(len(shape)) if d not in axes)
+    return Result(kept, tuple(shape[d] for d in kept), jnp.dtype(dtype).name)

@@ -1,4 +1,4 @@
-"""logsumexp, the softmaxes and the cross-entropy, from the peak and the scaled sum of one read.
+"""logsumexp, the softmaxes and the cross-entropy, from the peak and the scaled sum.
 
 A class is sure if its probability is near 1. Then 1 - p is lost to rounding, and derivatives use
 the *doubt* instead: the sum of all the other probabilities.
@@ -14,7 +14,10 @@ from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.call import Call, Operands, Outputs
 from jaxreduce._kernels.catalogue import find
 from jaxreduce._kernels.dtypes import DType
+from jaxreduce._kernels.labels import Signature
 from jaxreduce._lowering import specs
+from jaxreduce._lowering.exponentials import Exponentials, Probabilities, plain_outputs
+from jaxreduce._primitives import labelled
 from jaxreduce._primitives.derivative import differentiable
 from jaxreduce._primitives.elementwise import keep, nan_where, widen
 from jaxreduce._primitives.groups import Along, Groups
@@ -26,36 +29,60 @@ SURE = 0.75  # kSure in reducers/softmax.h
 
 
 def _for_softmax(found: Outputs) -> Outputs:
-    """The outputs of the kernel `softmax_sum`, from those of `logsumexp`."""
+    """The parts that a softmax needs, from those of a logsumexp."""
     peak = found["peak"]
-    size, log_sum = (
-        nan_where(peak == jnp.inf, keep(peak != -jnp.inf, found[name], empty))
-        for name, empty in (("scaled_sum", 1), ("log_sum", 0))
-    )
-    return {"peak": peak, "scaled_sum": size, "doubt": -jnp.expm1(-log_sum), "log_sum": log_sum}
+    size = nan_where(peak == jnp.inf, keep(peak != -jnp.inf, found["scaled_sum"], 1))
+    return {
+        "peak": peak,
+        "scaled_sum": size,
+        "doubt": -jnp.expm1(-keep(peak != -jnp.inf, found["log_sum"])),
+    }
 
 
 def _stand_in(pool: Pool, call: Call, operands: Operands[Array]) -> Outputs:
-    b = jnp.ones((), operands.x.dtype) if operands.y is None else operands.y
-    x = keep(b != 0, operands.x, -jnp.inf)
+    b = jnp.ones((), operands.x.real.dtype) if operands.y is None else operands.y
+    x = keep(b != 0, operands.x.real, -jnp.inf)
     peak = pool.max(x)
-    shift = keep(jnp.isfinite(peak), peak)
-    scaled_sum = pool.sum(b * jnp.exp(x - pool.spread(shift)))
-    log_sum = jnp.log(abs(scaled_sum))
-    parts = {"peak": peak, "scaled_sum": scaled_sum, "log_sum": log_sum}
-    if "doubt" in call.kernel.outputs:
-        return _for_softmax(parts)
-    return parts | {"value": shift + log_sum, "exponent": jnp.zeros_like(peak)}
+    size = pool.sum(b * jnp.exp(x - pool.spread(keep(jnp.isfinite(peak), peak))))
+    found = plain_outputs(peak, abs(size), for_softmax="doubt" in call.kernel.outputs)
+    signed = {} if operands.y is None else {"scaled_sum": size, "exponent": jnp.zeros_like(peak)}
+    return dict(zip(call.kernel.outputs, found, strict=False)) | signed
 
 
 logsumexp_p = Reduction("logsumexp", _stand_in)
+top_two_p = Reduction("top_two", lambda pool, call, operands: {"runner_up": pool.max(operands.x)})
+exponentials_p = labelled.new_labelled("exponentials")
+
+
+def _exponentials(groups: Groups, x: Array, op: str, outputs: dict[str, DType]) -> Outputs:
+    """The first outputs of a kernel. For the op "softmax", the probabilities come before them."""
+    x, dtype = lax.stop_gradient(x), dtypes.working(next(iter(outputs.values())))
+    if not isinstance(groups, Along):
+        runner_up = groups.reduce(top_two_p, find("top_two", dtype), {"runner_up": dtype}, x)
+        pairs = lax.complex(widen(x, dtype), groups.spread(runner_up["runner_up"]))
+        kernel = find("zipped_logsumexp" if op == "logsumexp" else "zipped_softmax", pairs.dtype)
+        return groups.reduce(logsumexp_p, kernel, outputs, pairs)
+    operands = Operands(x, groups.mask)
+    results = tuple(
+        labelled.along(operands.shape(), () if name == "probabilities" else groups.axes, own)
+        for name, own in outputs.items()
+    )
+    labels = (tuple(range(x.ndim)),) * len(operands.present())
+    signature = Signature(labels, results, devices=groups.devices)
+    found = labelled.bind(
+        exponentials_p, Exponentials(op, groups.axes), signature, operands.present()
+    )
+    return {
+        name: v if name == "probabilities" else lax.expand_dims(v, groups.axes)
+        for name, v in zip(outputs, found, strict=True)
+    }
 
 
 @differentiable
 def logsumexp(groups: Groups, x: Array, *, dtype: DType, parts: tuple[str, ...] = ()) -> Outputs:
     """The parts are in working precision. They have no derivative: their users account for it."""
     outputs = {"value": dtype} | dict.fromkeys(parts, dtypes.working(dtype))
-    return groups.reduce(logsumexp_p, find("logsumexp", dtype), outputs, x)
+    return _exponentials(groups, x, "logsumexp", outputs)
 
 
 @logsumexp.derivative
@@ -69,11 +96,19 @@ def _(
     return {name: found[name] for name in ("value", *parts)}, {"value": tangent}
 
 
-def parts_of(groups: Groups, x: Array, with_log: bool = False) -> Outputs:
+def parts_of(
+    groups: Groups, x: Array, with_log: bool = False, probabilities: bool = False
+) -> Outputs:
     """The peak, the sum of exp(x - peak), the doubt, and perhaps the logarithm of that sum."""
-    dtype, names = dtypes.working(x.dtype), ["peak", "scaled_sum", "doubt", *["log_sum"] * with_log]
-    kernel = find("softmax_sum", dtype)
-    return groups.reduce(logsumexp_p, kernel, dict.fromkeys(names, dtype), lax.stop_gradient(x))
+    names = [
+        *["probabilities"] * probabilities,
+        "peak",
+        "scaled_sum",
+        "doubt",
+        *["log_sum"] * with_log,
+    ]
+    outputs = dict.fromkeys(names, dtypes.working(x.dtype))
+    return _exponentials(groups, x, "softmax" if probabilities else "parts", outputs)
 
 
 def shifted(x: Array, peak: Array, mask: Array | None) -> Array:
@@ -87,14 +122,20 @@ def softmax(
 ) -> Array:
     """In working precision. A group that is all -inf gives NaN, or 0 with `empty_is_zero`.
 
-    Derivatives take it `quickly`: by a reciprocal, which rounds once more.
+    Derivatives take it `quickly`: from XLA's `exp`, which it fuses with the code that follows.
     """
+    if "probabilities" in parts:
+        return parts["probabilities"]
     live, peak, size = groups.live(x), parts["peak"], parts["scaled_sum"]
-    peak = keep(peak != -jnp.inf, peak) if empty_is_zero else peak
-    terms = jnp.exp(shifted(widen(x, peak.dtype), groups.spread(peak), live))
+    peak = groups.spread(keep(peak != -jnp.inf, peak) if empty_is_zero else peak)
     if quickly:
-        return keep(live, terms * groups.spread(1 / size))
-    return keep(live, terms / keep(live, groups.spread(size), 1))
+        return keep(
+            live, jnp.exp(shifted(widen(x, peak.dtype), peak, live)) * groups.spread(1 / size)
+        )
+    operands = [x, peak, groups.spread(size), *([] if live is None else [live])]
+    result = labelled.along(Operands(x, live).shape(), (), peak.dtype)
+    signature = Signature((result.labels,) * len(operands), (result,))
+    return labelled.bind(exponentials_p, Probabilities(), signature, operands)[0]
 
 
 @softmax.derivative
@@ -104,6 +145,19 @@ def _(
     """dy = y (dx - sum(y dx))."""
     y = softmax(groups, x, parts, **options)
     return y, _jacobian((groups, parts["doubt"]), y, [widen(dx, y.dtype)])
+
+
+@differentiable
+def softmax_at_once(groups: Along, x: Array, *, dtype: DType) -> Array:
+    """A row that stays in cache is read from memory once."""
+    return _exponentials(groups, x, "softmax", {"probabilities": dtype})["probabilities"]
+
+
+@softmax_at_once.derivative
+def _(groups: Along, x: Array, dx: Array, *, dtype: DType) -> tuple[Array, Array]:
+    parts = parts_of(groups, x, probabilities=True)
+    y = softmax(groups, x, parts)
+    return y.astype(dtype), _jacobian((groups, parts["doubt"]), y, [widen(dx, y.dtype)])
 
 
 def _sure_apart(total: Callable[[Array], Array], y: Array, v: Array) -> Outputs:
@@ -165,7 +219,7 @@ def log_softmax(groups: Along, x: Array, parts: Outputs) -> Array:
 @log_softmax.derivative
 def _(groups: Along, x: Array, parts: Outputs, dx: Array, _: object) -> tuple[Array, Array]:
     """d log y = (dx - dx at the sure class) - sum((y - sure) dx)."""
-    y = softmax(groups, x, parts)
+    y = softmax(groups, x, parts, quickly=True)
     rest = _less_sure(None, y, parts["doubt"])
     dx = keep(groups.mask, widen(dx, rest.dtype))
     # In this order the large terms meet first, in the transpose too. The sums are negated, since a

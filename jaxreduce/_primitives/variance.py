@@ -25,7 +25,7 @@ from jaxreduce._primitives.elementwise import (
     times,
     widen,
 )
-from jaxreduce._primitives.groups import Along
+from jaxreduce._primitives.groups import Along, Groups
 from jaxreduce._primitives.linear import stretched_axes, total
 from jaxreduce._primitives.norms import in_unit_of_one, root_with_parts
 from jaxreduce._primitives.reduction import Reduction
@@ -44,7 +44,8 @@ def _stand_in(pool: Pool, call: Call, operands: Operands[Array]) -> Outputs:
     x, size = operands.x, pool.size(operands.x.dtype)
     center = times(pool.sum(x), 1 / size) if operands.y is None else operands.y
     degrees = degrees_of_freedom(size, call.ddof)
-    value = pool.sum(inner(x - center, x - center))
+    deviations = x - pool.spread(center)
+    value = pool.sum(inner(deviations, deviations))
     value = value / degrees if call.kernel.divides else value
     found = in_unit_of_one(jnp.sqrt(value) if call.kernel.root else value)
     return found | {"degrees": degrees, "mean": center, "residual": jnp.zeros_like(center)}
@@ -74,7 +75,7 @@ def _tangents(tangent: Array, found: Outputs) -> Outputs:
 
 @differentiable
 def variance(
-    groups: Along, x: Array, *, kernel: Kernel, ddof: float, dtype: DType, parts: Parts = ()
+    groups: Groups, x: Array, *, kernel: Kernel, ddof: float, dtype: DType, parts: Parts = ()
 ) -> Outputs:
     """The variance, or its root. The mean and its residual are complex if `x` is."""
     center = dtypes.complex_of(dtype) if dtypes.is_complex(x.dtype) else dtype
@@ -84,16 +85,17 @@ def variance(
 
 @variance.derivative
 def _(
-    groups: Along, x: Array, dx: Array, *, dtype: DType, parts: Parts = (), **options: Any
+    groups: Groups, x: Array, dx: Array, *, dtype: DType, parts: Parts = (), **options: Any
 ) -> tuple[Outputs, Outputs]:
     """d var = sum(2 (x - mean) . dx) / degrees, and d std = d var / (2 std)."""
     kernel, live, dx = options["kernel"], groups.live(x), widen(dx, dtype)
     needed = ("degrees", "mean", "residual", *("scaled", "unit") * kernel.root)
     run = functools.partial(variance, groups, x, **options)
     result, found = root_with_parts(run, dtype, parts, needed)
-    centers = [found["mean"], found["residual"]]
-    deviations, factor = _deviations(kernel, live, widen(x, dtype), centers, found)
-    slope = times(deviations, keep(live, factor / found["degrees"]))
+    spread = {name: groups.spread(found[name]) for name in needed}
+    centers = [spread["mean"], spread["residual"]]
+    deviations, factor = _deviations(kernel, live, widen(x, dtype), centers, spread)
+    slope = times(deviations, keep(live, factor / spread["degrees"]))
     tangents = _tangents(groups.total(inner(slope, dx), live), found)
     return result, tangents | ({"mean": mean_tangent(groups, live, dx)} if "mean" in parts else {})
 

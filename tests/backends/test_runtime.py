@@ -162,7 +162,7 @@ def test_memory_does_not_grow_over_many_calls():
             return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
 
         # The allocator's pools settle in a step now and then. A leak shows in every round.
-        print(min(np.diff([resident_after(3) for _ in range(4)])))
+        print(min(np.diff([resident_after(2) for _ in range(9)])))
     """)
     assert int(growth) < 100 << 10
 

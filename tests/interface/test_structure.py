@@ -22,6 +22,7 @@ CHAINS = [
     [*REDUCERS, "cpu/runtime", "cpu/vector"],
     [*REDUCERS, "cpu/runtime", "cpu/dense", "cpu/segments"],
     [*REDUCERS, "cpu/runtime", "cpu/dense", "cpu/matmul"],
+    [*REDUCERS, "cpu/runtime", "cpu/sequences"],
 ]
 
 

@@ -13,7 +13,7 @@ import oracle
 
 import jaxreduce as jr
 
-NOT_FUNCTIONS = {"FallbackWarning", "export_checks"}
+NOT_FUNCTIONS = {"Accumulator", "FallbackWarning", "export_checks"}
 WEIGHTS = [2, 0.5, 3, 1]
 
 
@@ -54,9 +54,38 @@ def subscripted(x, axis):
 
 
 def convolved(x, axis):
-    """The first window lies on the first line, and the second reaches into the padding."""
-    numbers = ("NCW" if axis else "WCN", "IWO", "NCW")
-    return (x[:, None], two_columns(x, axis)[None], (1,), [(0, 1)]), {"dimension_numbers": numbers}
+    """The axis has the channels, and the window is one element."""
+    spatial = "HWD"[: x.ndim - 1]
+    image = f"N{spatial[:axis]}C{spatial[axis:]}"
+    kernel = two_columns(x, axis)[(..., *[None] * len(spatial))]
+    numbers = (image, f"IO{spatial}", f"NC{spatial}")
+    return (x[None], kernel, (1,) * len(spatial), "VALID"), {"dimension_numbers": numbers}
+
+
+def at(q, **options):
+    return lambda x, axis: ((x, q, axis), options)
+
+
+def quantile(q):
+    def formula(v):
+        rank, ordered = int(q * (len(v) - 1)), sorted(v)
+        return ordered[rank] + (q * (len(v) - 1) - rank) * (ordered[rank + 1] - ordered[rank])
+
+    return formula
+
+
+def binned(x, axis):
+    ids = np.ones(x.shape, np.int32)
+    ids[(0,) * axis + (slice(None),) + (0,) * (x.ndim - axis - 1)] = 0
+    return (ids.ravel(), x.ravel()), {"length": 2}
+
+
+def mapped(x, axis):
+    return (jnp.moveaxis(x, axis, 0),), {}
+
+
+def doubling(function):
+    return lambda xs: function(lambda row: 2 * row, xs, batch_size=2 + len(xs) // 4)
 
 
 def as_devices(function):
@@ -76,6 +105,7 @@ class Case:
     exact: Callable | None = None  # the true value from one output's terms, if that is rounded once
     close: Callable | None = None  # the same, if the result is within a few ulps of it
     takes_complex: bool = True
+    has_stand_in: bool = True
     wrap: Callable = lambda function: function
 
     def __str__(self):
@@ -103,6 +133,7 @@ class Case:
         """A function that takes no mask ignores `where`."""
         arguments, options = self.arguments(x, axis)
         if where is not None and self.takes("where"):
+            where = where.T if self.arguments is by_id and axis else where
             needs_initial = self.takes("initial") and not self.takes("dtype")
             options = ({"initial": -0.25} if needs_initial else {}) | options | {"where": where}
         return (function or self.ours)(*arguments, **options)
@@ -170,6 +201,19 @@ def jax_segment_mean(x, ids, segments):
     )
 
 
+def jax_segment_var(x, ids, segments):
+    return jax_segment_mean(abs(x - jax_segment_mean(x, ids, segments)[ids]) ** 2, ids, segments)
+
+
+def jax_segment_position(extreme):
+    def position(x, ids, segments):
+        rows = jnp.where(x == extreme(x, ids, segments)[ids], jnp.arange(len(x))[:, None], len(x))
+        first = jax.ops.segment_min(rows, ids, segments)
+        return jnp.where(first < len(x), first, -1)
+
+    return position
+
+
 def jax_segment_prod(x, ids, segments):
     """`jax.ops.segment_prod` has no gradient."""
     return jnp.prod(jnp.where(ids[:, None] == np.arange(segments)[:, None, None], x, 1), 1)
@@ -206,8 +250,8 @@ CASES = [
     *_with_nan_form(Case("sum", mp.fsum, exact=oracle.exact_sum)),
     *_with_nan_form(Case("mean", mean, exact=oracle.exact_mean)),
     *_with_nan_form(Case("prod", mp.fprod, close=oracle.exact_product)),
-    *_with_nan_form(Case("var", variance, close=oracle.exact_variance)),
-    *_with_nan_form(Case("std", std, close=oracle.exact_std)),
+    *_with_nan_form(Case("var", variance, exact=oracle.exact_variance)),
+    *_with_nan_form(Case("std", std, exact=oracle.exact_std)),
     *_with_nan_form(Case("min", min)),
     *_with_nan_form(Case("max", max)),
     *_with_nan_form(Case("argmin", None)),
@@ -245,6 +289,32 @@ CASES = [
     ),
     Case("vecdot", dot, lambda x, axis: ((x, weights(x, axis)), {"axis": axis})),
     Case("vdot", dot, lambda x, axis: ((x, np.broadcast_to(weights(x, axis), x.shape)), {})),
+    Case(
+        "tree_vdot",
+        dot,
+        lambda x, axis: (([x], [np.broadcast_to(weights(x, axis), x.shape)]), {}),
+        rival=lambda a, b: jnp.vdot(*a, *b),
+        has_stand_in=False,
+    ),
+    Case(
+        "map_reduce",
+        lambda v: 2 * mp.fsum(v),
+        mapped,
+        rival=lambda f, xs, batch_size: jnp.sum(jax.vmap(f)(xs), 0),
+        has_stand_in=False,
+        wrap=doubling,
+    ),
+    Case("amin", min),
+    Case("amax", max),
+    real("ptp", lambda v: max(v) - min(v)),
+    Case("logmeanexp", lambda v: logsumexp(v) - mp.log(len(v))),
+    real("standardize", lambda v: (v[0] - mean(v)) / mp.sqrt(variance(v) + 1e-5)),
+    *_with_nan_form(Case("cumsum", lambda v: v[0])),
+    Case("cumulative_sum", lambda v: v[0], lambda x, axis: ((x,), {"axis": axis})),
+    *_with_nan_form(real("median", quantile(0.5))),
+    *_with_nan_form(real("quantile", quantile(0.625), at(0.625))),
+    *_with_nan_form(real("percentile", quantile(0.125), at(np.float32([12.5, 75])))),
+    Case("bincount", mp.fsum, binned),
     Case("dot_general", dot, contracted),
     Case("matmul", dot, multiplied),
     Case("einsum", dot, subscripted),
@@ -276,6 +346,10 @@ CASES = [
     Case("segment_prod", mp.fprod, by_id, rival=jax_segment_prod),
     real("segment_min", min, by_id),
     real("segment_max", max, by_id),
+    Case("segment_var", variance, by_id, rival=jax_segment_var),
+    Case("segment_std", std, by_id, rival=lambda *given: jnp.sqrt(jax_segment_var(*given))),
+    real("segment_argmin", None, by_id, rival=jax_segment_position(jax.ops.segment_min)),
+    real("segment_argmax", None, by_id, rival=jax_segment_position(jax.ops.segment_max)),
     real("segment_logsumexp", logsumexp, by_id, rival=jax_segment_logsumexp),
     real("segment_softmax", softmax, by_id, rival=jax_segment_softmax),
     Case("take", lambda v: v[1], lambda x, axis: ((x, np.int32([1, 1, -1]), axis), {})),

@@ -215,3 +215,34 @@ def assert_within(actual, true_values, ulps=None, scales=None):
             unit = ulp(min(max(abs(true), Fraction(scale)), largest), actual.dtype)
             error = abs(Fraction(got) - true) / unit
             assert error <= ulps, (got, nearest(true, np.float64), float(min(error, 10**9)))
+
+
+def fractions(values):
+    return [Fraction(v) for v in doubles(values).tolist()]
+
+
+def exact_squared_distance(x, y):
+    return exact_dot(x, x) - 2 * exact_dot(x, y) + exact_dot(y, y)
+
+
+def exact_average(x, weights):
+    return exact_dot(x, weights) / exact_sum(weights)
+
+
+def exact_prefixes(values):
+    """Floats from the first infinity or NaN on."""
+    total, prefixes = Fraction(0), []
+    for value in doubles(values).tolist():
+        if not math.isfinite(value):
+            total = value + (total if isinstance(total, float) else 0)
+        elif not isinstance(total, float):
+            total += Fraction(value)
+        prefixes.append(total)
+    return prefixes
+
+
+def exact_quantile(values, q):
+    """Linear, for a q whose position is exact in a double."""
+    ordered, place = np.sort(doubles(values)), Fraction(q) * (np.size(values) - 1)
+    a, b = fractions(ordered[[math.floor(place), math.ceil(place)]])
+    return a + (place - math.floor(place)) * (b - a)

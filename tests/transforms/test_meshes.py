@@ -113,7 +113,9 @@ def tiling(shape, devices):
 )
 def test_tilings_become_specs(found, sizes, splits):
     """An axis of the mesh is named for its stride among the device numbers."""
-    mesh, specs = tilings.as_specs([tiling(shape, list(devices)) for shape, devices in found], 2)
+    mesh, specs = tilings.as_specs(
+        [tiling(shape, list(devices)) for shape, devices in found], [2] * len(found)
+    )
     assert mesh.axis_sizes == sizes
     assert specs == [
         [tuple(f"jaxreduce_{n}" for n in d) or None for d in split] for split in splits

@@ -16,19 +16,22 @@ namespace jaxreduce {
   }
 
 // The arguments after the name are the scatters with fewer lanes.
-#define JR_INSTRUCTION_SET(target, ...)                                                         \
-  JR_SCATTERS(target)                                                                           \
-  namespace target {                                                                            \
-  extern const cpu::Staging kStaging;                                                           \
-  extern const cpu::ProductKernels kProducts;                                                   \
-  JR_FOR_EACH_FAMILY(JR_DECLARE_FAMILY)                                                         \
-  static const cpu::InstructionSet* build() {                                                   \
-    auto* set =                                                                                 \
-        new cpu::InstructionSet{#target, &kStaging, &kProducts, {}, {__VA_ARGS__, scatters()}}; \
-    Registry& registry = set->registry;                                                         \
-    JR_FOR_EACH_FAMILY(JR_ADD_FAMILY)                                                           \
-    return set;                                                                                 \
-  }                                                                                             \
+#define JR_INSTRUCTION_SET(target, ...)                                                            \
+  JR_SCATTERS(target)                                                                              \
+  namespace target {                                                                               \
+  extern const cpu::Staging kStaging;                                                              \
+  extern const cpu::ProductKernels kProducts;                                                      \
+  extern const cpu::SoftmaxKernels kSoftmax[2];                                                    \
+  extern const cpu::ScanKernels kScan[2];                                                          \
+  extern const cpu::RankKernels kRanks[2];                                                         \
+  JR_FOR_EACH_FAMILY(JR_DECLARE_FAMILY)                                                            \
+  static const cpu::InstructionSet* build() {                                                      \
+    auto* set = new cpu::InstructionSet{                                                           \
+        #target, &kStaging, &kProducts, {kSoftmax, kScan, kRanks}, {}, {__VA_ARGS__, scatters()}}; \
+    Registry& registry = set->registry;                                                            \
+    JR_FOR_EACH_FAMILY(JR_ADD_FAMILY)                                                              \
+    return set;                                                                                    \
+  }                                                                                                \
   }
 
 JR_SCATTERS(baseline_single)

@@ -6,6 +6,7 @@
 
 #include "cpu/runtime/products.h"
 #include "cpu/runtime/scatter.h"
+#include "cpu/runtime/sequences.h"
 
 namespace jaxreduce::cpu {
 
@@ -13,6 +14,7 @@ struct InstructionSet {
   const char* name;
   const Staging* staging;
   const ProductKernels* products;
+  SequenceKernels sequences;
   Registry registry;
   std::vector<const Registry*> scatters;  // by their lanes, increasing
 

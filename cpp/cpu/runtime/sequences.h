@@ -1,0 +1,74 @@
+// The boundary to the vector code of softmaxes, running sums and quantiles. Each table is there
+// once for floats and once for doubles, and `char*` points to those.
+#pragma once
+
+#include "core/sequences.h"
+#include "cpu/runtime/kernel.h"
+
+namespace jaxreduce {
+struct ScanPieces;
+}
+
+namespace jaxreduce::cpu {
+
+struct SoftmaxKernels {
+  // Writes whole vectors of each part. Whole vectors of rows, and one more of elements, are read.
+  void (*find_parts)(const char* x, int rows, int64_t length, const Options& options,
+                     char* const* parts);
+  // Each element has its own peak and scaled sum, or else they all have the first.
+  void (*give_probabilities)(const char* x, const char* peaks, const char* scaled_sums, bool shared,
+                             int count, char* to);
+  // Replaces the elements that are masked, in whole vectors.
+  void (*hide)(char* values, const uint8_t* mask, int count, double fill);
+};
+
+// Some neighbouring strands, which fill the lanes of up to kMaxScanGroups vectors.
+struct StrandRange {
+  int64_t first;
+  int count;
+};
+inline constexpr int kMaxScanGroups = 32;
+
+struct ScanKernels {
+  size_t workspace_bytes;  // aligned to 64
+  void (*total)(const ScanProblem& problem, const ScanPieces& pieces, StrandRange strands);
+  // Returns whether a prefix was undecided.
+  bool (*scan)(const ScanProblem& problem, const ScanPieces& pieces, StrandRange strands,
+               const Staging& staging, char* workspace);
+};
+
+// A key is an integer that is ordered as its element is. The two greatest stand for a NaN that
+// counts, and for an element that does not.
+struct KeySummary {
+  int64_t numbers = 0;
+  bool has_nan = false;
+  int64_t least = INT64_MAX;  // of the numbers
+  int64_t greatest = INT64_MIN;
+};
+
+inline constexpr int kMaxSortedLength = 256;
+
+struct RankKernels {
+  // All the quantiles of a vector of short sequences.
+  void (*sort_and_pick)(const QuantileProblem& problem, int64_t first, int count,
+                        const Staging& staging);
+  // The keys of part of a sequence, padded to whole vectors.
+  void (*read_keys)(const QuantileProblem& problem, int64_t sequence, int64_t first, int count,
+                    char* keys);
+  // All the keys of a vector of sequences, each in a row of its own.
+  void (*copy_keys)(const QuantileProblem& problem, int64_t first, int count, char* keys,
+                    int64_t pitch);
+  // These two read whole vectors, which must be padded with the greatest key.
+  void (*summarize)(const char* keys, int count, KeySummary& summary);
+  // The keys of one rank and of the next.
+  void (*bisect)(const char* keys, int count, int64_t least, int64_t greatest, int rank,
+                 int64_t (&found)[2]);
+};
+
+struct SequenceKernels {
+  const SoftmaxKernels* softmax;
+  const ScanKernels* scan;
+  const RankKernels* ranks;
+};
+
+}  // namespace jaxreduce::cpu

@@ -1,0 +1,132 @@
+// The weighted mean sum(x y) / sum(y), rounded once, and the sum of the weights y.
+#pragma once
+
+#include "reducers/bounded_sum.h"
+#include "reducers/long_results.h"
+
+namespace jaxreduce::inline JR_TARGET {
+
+template <class T>
+struct Weight : Term<T, Form::kSingle, 2> {
+  template <class Block>
+  JR_INLINE static Parts read(const Block& block, int i) {
+    return {block.wide(i, 0, kSecond), F64(0)};
+  }
+};
+
+template <class T, template <class> class Sum>
+struct WeightedSums : Reducer<T, double> {
+  using Products = Sum<Product<T>>;
+  using Weights = Sum<Weight<T>>;
+  static constexpr int kOperands = 2;
+  static constexpr int kOutputs = 2;
+  static constexpr const char* kOutputNames = "value weight";
+  static constexpr bool kRoundsUp = Products::kRoundsUp;
+  static constexpr int kMinBlock = Products::kMinBlock;
+
+  struct State {
+    typename Products::State products;
+    typename Weights::State weights;
+  };
+
+  JR_INLINE static State identity() { return {}; }
+
+  template <class Block>
+  JR_INLINE static void fold(State& state, const Block& block, const Options& options) {
+    Products::fold(state.products, block, options);
+    Weights::fold(state.weights, block, options);
+  }
+};
+
+template <class T>
+struct FixedAverage : WeightedSums<T, FixedSum> {
+  using State = typename FixedAverage::State;
+
+  template <class Read = Unchanged>
+  JR_INLINE static void merge(State& state, const State& other, Read read = {}) {
+    state.products.merge(other.products, read);
+    state.weights.merge(other.weights, read);
+  }
+
+  JR_OUTLINE static Finished<T, 2> finish(State& state, const Options& options, int live_lanes) {
+    const I64 sign = state.products.finite.take_sign();
+    const I64 weight_sign = state.weights.finite.take_sign();
+    F64 value(0);
+    for (int at = 0; at < live_lanes; ++at) {
+      const LongFloat top = state.products.finite.leading_bits(at);
+      const LongFloat bottom = state.weights.finite.leading_bits(at);
+      double size = bottom.mantissa != 0 ? 0 : top.mantissa != 0 ? kInfinity : kNan;
+      if (top.mantissa != 0 && bottom.mantissa != 0)
+        size = quotient_of(state, top, bottom, at).round(options.format);
+      const bool negative = top.mantissa != 0 && lane(sign, at) != lane(weight_sign, at);
+      set_lane(value, at, negative ? -size : size);
+    }
+    const F64 direction = with_sign_of(F64(1), reinterpret<double>(weight_sign));
+    const F64 special = state.products.special / (state.weights.special + direction);
+    const F64 weight = state.weights.rounded(weight_sign, options, live_lanes, F64(1));
+    return {{cast<T>(select(state.products.special == 0.0, value, special)), cast<T>(weight)}};
+  }
+
+ private:
+  // The leading bits give about 60 bits of it, and are at most one too high or too low.
+  JR_INLINE static LongFloat quotient_of(const State& state, const LongFloat& top,
+                                         const LongFloat& bottom, int at) {
+    const int exponent = top.exponent - bottom.exponent - 60;
+    uint64_t quotient = uint64_t(top.mantissa / uint64_t(bottom.mantissa >> 60)) + 1;
+    int excess = compare(state, quotient, exponent, at);
+    for (int tries = 0; excess < 0 && tries < 3; ++tries)
+      excess = compare(state, --quotient, exponent, at);
+    return {quotient, exponent, excess != 0};
+  }
+
+  // The sign of |products| - |weights| * factor * 2^exponent, where the two are about equal.
+  JR_OUTLINE static int compare(const State& state, uint64_t factor, int exponent, int at) {
+    const auto& weights = state.weights.finite;
+    const int unit = Weight<T>::kLowest + exponent, last = weights.top_digit(at) + 2;
+    Uint128 carry = 0;
+    int order = 0;
+    for (int j = lesser_of((Product<T>::kLowest - unit) / kDigitBits - 1, 0); j <= last; ++j) {
+      carry += Uint128{factor} * weights.digit(j, at);
+      const uint64_t theirs = uint64_t(carry) & kDigitMask;
+      const uint64_t ours = state.products.finite.digit_at(unit + j * kDigitBits, at);
+      if (ours != theirs) order = ours < theirs ? -1 : 1;
+      carry >>= kDigitBits;
+    }
+    return order;
+  }
+};
+
+template <class T>
+struct ExactAverage : WeightedSums<T, ExactSum> {
+  using State = typename ExactAverage::State;
+  using SlowPath = FixedAverage<T>;
+
+  JR_INLINE static void merge(State& state, const State& other) {
+    ExactAverage::Products::merge(state.products, other.products);
+    ExactAverage::Weights::merge(state.weights, other.weights);
+  }
+
+  JR_INLINE static Finished<T, 2> finish(const State& state, const Options& options,
+                                         int live_lanes) {
+    const Ball top = state.products.sum.ball(), bottom = state.weights.sum.ball();
+    const auto [value, certain] = top.divided_by(bottom).round(options.format);
+    const auto is_zero = [](const Ball& x)
+                             JR_LAMBDA { return (x.head == 0.0) & (x.radius == 0.0); };
+    const auto undefined =
+        is_nan(sizeof(T) == 4 ? top.head : state.products.count) | (is_zero(top) & is_zero(bottom));
+    Finished<T, 2> result{{cast<T>(select(undefined, F64(kNan), value))},
+                          mask_for<T>(certain | undefined)};
+    if (options.results == 1) return result;
+    const auto weight = ExactAverage::Weights::finish(state.weights, options, live_lanes);
+    return {{result.values[0], weight.values[0]}, result.decided & weight.decided};
+  }
+};
+
+template <class Registrar>
+void register_average(Registrar r) {
+  r.template add<ExactAverage<float>, ExactAverage<double>>("average");
+  r.template add<ExactAverage<float>, ExactAverage<double>>("zipped_average",
+                                                            {.complex = Complex::kAsPair});
+}
+
+}  // namespace jaxreduce::inline JR_TARGET

@@ -1,0 +1,152 @@
+// logsumexp in two reads, with bits that depend on nothing but the terms.
+//
+// The first read finds the greatest element and the runner-up. The second rounds each
+// exp(x - runner-up) to a fixed grid, and adds those as integers. The greatest element is kept
+// apart, so the sum of the others is at least 1, and keeps its accuracy however sure that one is.
+#pragma once
+
+#include "reducers/logsumexp.h"
+
+namespace jaxreduce::inline JR_TARGET {
+
+// The runner-up equals the peak if that stands twice, and is NaN if any term is.
+template <class T>
+struct TopTwo : Reducer<T> {
+  static constexpr int kOutputs = 2;
+  static constexpr const char* kOutputNames = "runner_up peak";
+  using V = Lanes<T>;
+
+  struct State {
+    V peak;
+    V runner_up;
+  };
+
+  JR_INLINE static State identity() { return {V(-Float<T>::kInfinity), V(-Float<T>::kInfinity)}; }
+
+  template <class Block>
+  JR_INLINE static void fold(State& state, const Block& block, const Options&) {
+    V nan(0);
+    block.for_each([&](int i) JR_LAMBDA {
+      const V x = block.get(i, -Float<T>::kInfinity);
+      nan = select(is_nan(x), x, nan);
+      state = {greater_of(x, state.peak), greater_of(lesser_of(x, state.peak), state.runner_up)};
+    });
+    state.runner_up = select(is_nan(nan), nan, state.runner_up);
+  }
+
+  JR_INLINE static void merge(State& state, const State& other) {
+    const V lower = ScaledExponentials<T>::higher(state.runner_up, other.runner_up);
+    state = {greater_of(other.peak, state.peak),
+             greater_of(lesser_of(other.peak, state.peak), lower)};
+  }
+
+  JR_INLINE static Finished<T, 2> finish(const State& state, const Options&, int) {
+    return {{state.runner_up + T(0), state.peak + T(0)}};
+  }
+};
+
+// The second operand is the runner-up. The outputs are those of LogSumExp.
+template <class T>
+struct ExponentialSum : Reducer<T, double> {
+  static constexpr int kOperands = 2;
+  static constexpr int kOutputs = 4;
+  static constexpr const char* kOutputNames = LogSumExp<T>::kOutputNames;
+  static constexpr int kMinBlock = 16;
+  static constexpr int kBits = 51, kFractions = sizeof(T) / 4;
+  using V = Lanes<T>;
+
+  struct State {
+    F64 peak;
+    F64 runner_up;
+    U64 digits[1 + kFractions];  // the whole number, and then kBits of its fraction at a time
+  };
+
+  JR_INLINE static State identity() { return {F64(-kInfinity), F64(-kInfinity), {}}; }
+
+  template <class Block>
+  JR_INLINE static void fold(State& state, const Block& block, const Options&) {
+    constexpr T kNothing = -Float<T>::kInfinity;
+    constexpr T kOffGrid = kFractions == 1 ? -40 : -75;
+    [[maybe_unused]] constexpr double kCoarse = 2,
+                                      kFine = 0x1.8p-50;  // their last places are the two grids
+    V peak(kNothing), runner_up(kNothing);
+    block.for_each([&](int i) JR_LAMBDA {
+      const V x = block.get(i, kNothing);
+      peak = greater_of(x, peak);
+      runner_up = block.get(i, runner_up, kSecond);
+      const V shift = greater_of(runner_up, V(-Float<T>::kLargest));
+      const DoubleWord<V> drop = fast_two_sum(lesser_of(x, shift), -shift);
+      const V power = exponential(drop.head, drop.tail).value();
+      const F64 term = cast<double>(select(drop.head > kOffGrid, power, V(0)));
+      const F64 coarse = term + kCoarse;
+      state.digits[1] = state.digits[1] + (bits_of(coarse) - bits_of(kCoarse));
+      if constexpr (kFractions == 2)
+        state.digits[2] =
+            state.digits[2] + (bits_of((term - (coarse - kCoarse)) + kFine) - bits_of(kFine));
+    });
+    merge(state, {cast<double>(peak), cast<double>(runner_up), {}});
+  }
+
+  JR_INLINE static void merge(State& state, const State& other) {
+    state.peak = greater_of(other.peak, state.peak);
+    state.runner_up = ScaledExponentials<double>::higher(state.runner_up, other.runner_up);
+    U64 carry(0);
+    JR_UNROLL
+    for (int j = kFractions; j > 0; --j) {
+      const U64 digit = state.digits[j] + other.digits[j] + carry;
+      // Only the last digit can be negative, and AVX2 has no shift that keeps a sign.
+      carry = ((digit + (uint64_t{1} << 62)) >> kBits) - (uint64_t{1} << (62 - kBits));
+      state.digits[j] = digit & ((uint64_t{1} << kBits) - 1);
+    }
+    state.digits[0] = state.digits[0] + other.digits[0] + carry;
+  }
+
+  JR_INLINE static Finished<T, 4> finish(const State& state, const Options& options,
+                                         int live_lanes) {
+    const auto digit = [&](int j) JR_LAMBDA {
+      return reinterpret<double>(state.digits[j] | bits_of(0x1p52)) - 0x1p52;
+    };
+    const V runner_up = cast<T>(state.runner_up);
+    const V peak = select(is_nan(runner_up), runner_up, cast<T>(state.peak) + T(0));
+    // The peak itself was counted as 1.
+    ScaledExponentials<T> all{runner_up, {}};
+    if constexpr (kFractions == 1) {
+      const F64 others = (digit(0) - 1.0) + digit(1) * 0x1p-51;
+      all.sum = {cast<T>(others), cast<T>(others - cast<double>(cast<T>(others)))};
+    } else {
+      all.sum = two_sum(digit(0) - 1.0, digit(1) * 0x1p-51);
+      all.sum.tail = all.sum.tail + digit(2) * 0x1p-102;
+    }
+    all.raise_to(peak);
+    accumulate(all.sum, select(peak == -Float<T>::kInfinity, V(0), V(1)));
+    return LogSumExp<T>::finish(all, options, live_lanes);
+  }
+};
+
+// An element of a softmax. It is 0 where it would be subnormal, which stalls some processors.
+template <class V>
+JR_INLINE V probability(V x, V peak, V scaled_sum) {
+  using T = ElementOf<V>;
+  constexpr T kLeastNormal = sizeof(T) == 4 ? 0x1p-126 : 0x1p-1022;
+  const DoubleWord<V> drop = fast_two_sum(x, -peak);
+  const auto vanishes = drop.head < Logarithms<T>::kUnderflow;
+  const V term = exponential(select(vanishes, V(0), drop.head), drop.tail).value();
+  return canonical_nan(select(vanishes | (term < scaled_sum * kLeastNormal), V(0), term) /
+                       scaled_sum);
+}
+
+template <class Registrar>
+void register_exponentials(Registrar r) {
+  using Narrow = ExponentialSum<float>;
+  using Wide = ExponentialSum<double>;
+  constexpr const char* kForSoftmax = "peak scaled_sum doubt log_sum";
+  constexpr Complex kPair = Complex::kAsPair;
+  r.template add<TopTwo<float>, TopTwo<double>>("top_two");
+  r.template add<Narrow, Wide>("grid_logsumexp");
+  r.template add<Narrow, Wide>("grid_softmax", {.for_softmax = true}, kForSoftmax);
+  r.template add<Narrow, Wide>("zipped_logsumexp", {.complex = kPair});
+  r.template add<Narrow, Wide>("zipped_softmax", {.complex = kPair, .for_softmax = true},
+                               kForSoftmax);
+}
+
+}  // namespace jaxreduce::inline JR_TARGET

@@ -1,0 +1,257 @@
+// The correctly rounded variance, from the exact sum S of n terms and that of their squares, Q:
+// it is (n Q - S^2) / (n (n - ddof)).
+//
+// The other outputs are what it was divided by, the mean, what rounding took from the mean, and the
+// result in its unit. They too depend on nothing but the terms.
+#pragma once
+
+#include "reducers/bounded_sum.h"
+#include "reducers/long_results.h"
+
+namespace jaxreduce::inline JR_TARGET {
+
+template <class T>
+struct VarianceReducer : Reducer<T, double> {
+  static constexpr int kOutputs = 6;
+  static constexpr const char* kOutputNames = "value degrees mean residual scaled unit";
+
+  // A derivative adds the residual to deviations, so it is rounded to a multiple of their last
+  // place, which is this. It is 0 where the mean is too small for its residual to matter.
+  JR_INLINE static F64 residual_grid(F64 result, F64 mean, const Options& options) {
+    const auto power = [](int k)
+                           JR_LAMBDA { return reinterpret<double>(uint64_t(1023 + k) << 52); };
+    const int precision = options.format.precision;
+    const F64 size = select(is_finite(result), result, 0.0);
+    const F64 spread = binade(options.root ? size : square_root(size));
+    const F64 least(power(options.format.min_exponent));
+    const F64 floor = greater_of(binade(mean) * power(-lesser_of(precision, 40)) * 0.5, least);
+    const auto matters = (binade(mean) > greater_of(spread, least)) & is_finite(mean);
+    return select(matters, greater_of(spread, floor) * power(1 - precision), 0.0);
+  }
+};
+
+// Leaves room in the fixed point for n Q.
+template <class T>
+struct RoomySquare : Square<T> {
+  static constexpr int kHighest = Square<T>::kHighest + 64;
+};
+
+template <class T>
+struct FixedVariance : VarianceReducer<T> {
+  using Sum = FixedSum<Value<T>>;
+  using Squares = FixedSum<RoomySquare<T>>;
+  static constexpr int kMinBlock = kMaxBlock;
+
+  struct State {
+    typename Sum::State sum;
+    typename Squares::State squares;
+  };
+
+  JR_INLINE static State identity() { return {}; }
+
+  template <class Block>
+  JR_INLINE static void fold(State& state, const Block& block, const Options& options) {
+    Sum::fold(state.sum, block, options);
+    Squares::fold(state.squares, block, options);
+  }
+
+  template <class Read = Unchanged>
+  JR_INLINE static void merge(State& state, const State& other, Read read = {}) {
+    state.sum.merge(other.sum, read);
+    state.squares.merge(other.squares, read);
+  }
+
+  JR_OUTLINE static Finished<T, 6> finish(State& state, const Options& options, int live_lanes) {
+    const I64 sign = state.sum.finite.take_sign();
+    state.squares.finite.take_sign();
+    const F64 count = state.sum.count, degrees = degrees_of_freedom(count, options);
+    const auto defined = (state.sum.special == 0.0) & (count > 0.0) & (degrees > 0.0);
+    LongResults results{{}, live_lanes};
+    for (int at = 0; at < live_lanes; ++at) {
+      const double n = clamp(lane(count, at), 1, 0x1p53), divisor = lane(degrees, at);
+      subtract_square(state, uint64_t(n), at);
+      LeadingDigits digits = state.squares.finite.leading_digits(at);
+      digits.divide(n);
+      digits.divide(divisor >= 0x1p-100 && is_finite(divisor) ? divisor : 1);
+      results.of[at] = digits.leading_bits();
+    }
+    const auto sized = results.with_unit<T>(options, select(defined, F64(0), kNan));
+    if (options.results == 1) return {{sized.values[0]}};
+    const Options of_mean{.divide = true, .format = options.format};
+    const F64 mean = state.sum.rounded(sign, of_mean, live_lanes, F64(1));
+    const F64 grid = FixedVariance::residual_grid(cast<double>(sized.values[0]), mean, options);
+    F64 residual(0);
+    for (int at = 0; at < live_lanes; ++at) {
+      if (!(lane(grid, at) > 0)) continue;
+      LeadingDigits digits = state.sum.finite.leading_digits(at);
+      digits.divide(clamp(lane(count, at), 1, 0x1p53));
+      const double steps = steps_beyond(digits.leading_bits(), lane(mean, at), lane(grid, at));
+      set_lane(residual, at, (lane(sign, at) ? -steps : steps) * lane(grid, at) + 0.0);
+    }
+    return {{sized.values[0], cast<T>(degrees), cast<T>(mean), cast<T>(residual), sized.values[1],
+             sized.values[2]}};
+  }
+
+ private:
+  // Turns Q into n Q - S^2, a column of digits at a time.
+  JR_INLINE static void subtract_square(State& state, uint64_t n, int at) {
+    const auto& sum = state.sum.finite;
+    auto& squares = state.squares.finite;
+    const int top = sum.top_digit(at);
+    int bottom = 0;
+    while (bottom < top && sum.digit(bottom, at) == 0) ++bottom;
+    Uint128 column = 0;
+    JR_UNROLL_IF(false)
+    for (int j = 0; j < squares.kLimbs; ++j) {
+      column += Uint128{n} * squares.digit(j, at);
+      for (int i = greater_of(bottom, j - top); i <= lesser_of(top, j - bottom); ++i)
+        column -= Uint128{sum.digit(i, at)} * sum.digit(j - i, at);
+      set_lane(squares.limb[j], at, uint64_t(column) & kDigitMask);
+      column = Int128(column) >> kDigitBits;
+    }
+  }
+
+  // (exact - |rounded|) / grid, rounded to the nearest integer.
+  JR_INLINE static double steps_beyond(const LongFloat& exact, double rounded, double grid) {
+    const ScaledInteger near(rounded), step(grid);
+    const int dropped = step.exponent + bit_length(step.mantissa) - 1 - exact.exponent;
+    const int shift = near.exponent - exact.exponent;
+    if (dropped < 1 || dropped > 126 || shift < 0 || shift > 126) return 0;  // no sum gives these
+    const Uint128 excess = exact.mantissa - (Uint128{near.mantissa} << shift);
+    const int64_t halves = Int128(excess) >> (dropped - 1);
+    const bool sticky = exact.sticky || (excess & ((Uint128{1} << (dropped - 1)) - 1)) != 0;
+    return (halves >> 1) + ((halves & 1) && (sticky || (halves & 2)));
+  }
+};
+
+template <class T>
+struct ExactVariance : VarianceReducer<T> {
+  using Sum = ExactSum<Value<T>>;
+  using SlowPath = FixedVariance<T>;
+  static constexpr bool kRoundsUp = true;
+  static constexpr bool kNarrow = sizeof(T) == 4;
+  static constexpr int kMinBlock = 16;
+
+  struct State {
+    typename Sum::State terms;
+    WideBounds squares;
+  };
+
+  JR_INLINE static State identity() { return {}; }
+
+  // Q needs more digits than S, since the two cancel. Sixteen squares of floats that lie so close
+  // together as to cancel heavily have an exact sum in a double.
+  template <class Block>
+  JR_INLINE static void fold(State& state, const Block& block, const Options&) {
+    block.template for_each_run<kNarrow ? 16 : kMaxBlock>([&](const auto& run) JR_LAMBDA {
+      std::conditional_t<kNarrow, NarrowBounds, WideBounds> squares{};
+      state.terms.count = state.terms.count + run.for_each([&](int i) JR_LAMBDA {
+        const F64 x = run.wide(i, 0);
+        state.terms.sum.add(x);
+        squares.add_product(x, x);
+      });
+      if constexpr (kNarrow) {
+        state.squares.merge({squares.upper, {F64(0), add_up(squares.upper, squares.negated)}});
+      } else {
+        state.squares.merge(squares);
+      }
+    });
+    Sum::count_specials(state.terms, block);
+  }
+
+  JR_INLINE static void merge(State& state, const State& other) {
+    Sum::merge(state.terms, other.terms);
+    state.squares.merge(other.squares);
+  }
+
+  JR_INLINE static Finished<T, 6> finish(const State& state, const Options& options,
+                                         int live_lanes) {
+    const F64 n = state.terms.count, degrees = degrees_of_freedom(n, options);
+    const Ball sum = state.terms.sum.ball();
+    const auto [scatter, is_zero] = scatter_of(sum, state.squares, n);
+    // A float's bounds show an infinite term, and a double's count does.
+    const auto defined = is_finite(kNarrow ? sum.head : n) & (n > 0.0) & (degrees > 0.0);
+    auto [value, certain] = round_quotient(scatter, n, degrees, options);
+    const auto known = mask_for<T>(is_zero | !defined);
+    value = select(known, cast<T>(select(defined, F64(0), kNan)), value);
+    const auto sized =
+        with_unit_of_one<T>(value, certain | known, known, options, options.results > 4);
+    Finished<T, 6> result{{value}, sized.decided};
+    if (options.results == 1) return result;
+
+    const auto mean =
+        Sum::finish(state.terms, {.divide = true, .format = options.format}, live_lanes);
+    result = {{value, cast<T>(degrees), mean.values[0], Lanes<T>(0), value, sized.values[2]},
+              sized.decided & mean.decided};
+    // An infinite term hides the count of doubles, which the degrees need.
+    if constexpr (!kNarrow) result.decided = result.decided & is_finite(n);
+    if (options.results <= 3) return result;
+    const F64 center = cast<double>(mean.values[0]);
+    const F64 grid = ExactVariance::residual_grid(cast<double>(value), center, options);
+    if (!any_of(grid > 0.0)) return result;
+    const auto [residual, settled] = round_residual(sum, n, center, grid);
+    result.values[3] = cast<T>(select(grid > 0.0, residual, 0.0));
+    result.decided = result.decided & mask_for<T>(settled | (grid == 0.0));
+    return result;
+  }
+
+ private:
+  struct Scatter {
+    Ball ball;
+    MaskOf<double> is_zero;
+  };
+
+  // n Q - S^2.
+  JR_INLINE static Scatter scatter_of(const Ball& s, const WideBounds& squares, F64 n) {
+    const Wide product = two_product(n, squares.head), square = two_product(s.head, s.head);
+    const Wide difference = two_sum(product.head, -square.head);
+    const F64 lost = n * squares.lost.upper;
+    F64 tail = difference.tail + (product.tail - square.tail) + lost;
+    if constexpr (!kNarrow) tail = tail - s.head * s.tail * 2.0;
+    const F64 width = n * (squares.lost.upper + squares.lost.negated) +
+                      (magnitude(s.head) * 2.0 + s.radius) * s.radius;
+    const F64 rounding = product.head * 0x1p-98 + magnitude(lost) * 0x1p-50;
+    const Wide center = two_sum(difference.head, tail);
+    const F64 radius = width * 2.0 + rounding + 0x1p-1000;
+    // Terms that are not all equal differ by a last place of the largest, in n - 1 pairs or more.
+    const F64 least = square.head * (n - 1.0) * (kNarrow ? 0x1p-49 : 0x1p-107);
+    const auto all_equal = (center.head + radius * 2.0) * (n * n) < least;
+    return {{center.head, center.tail, radius},
+            (all_equal & is_finite(least)) | (n == 1.0) |
+                ((squares.head == 0.0) & (squares.lost.upper == 0.0))};
+  }
+
+  JR_INLINE static Rounded<T> round_quotient(const Ball& scatter, F64 n, F64 degrees,
+                                             const Options& options) {
+    if constexpr (kNarrow) {
+      const F64 inverse = F64(1) / (n * degrees);
+      const F64 slack = scatter.radius + magnitude(scatter.head) * 0x1p-50;
+      const Interval ends{(scatter.head - slack) * inverse, (scatter.head + slack) * inverse};
+      return (options.root ? ends.root() : ends).round(options.format);
+    } else {
+      const Ball variance = scatter.divided_by(n).divided_by(degrees);
+      return (options.root ? variance.root() : variance).round(options.format);
+    }
+  }
+
+  JR_INLINE static Rounded<double> round_residual(const Ball& sum, F64 n, F64 mean, F64 grid) {
+    const Wide left = two_sum(fused(-n, mean, sum.head), sum.tail);
+    const F64 residual = left.head / n;
+    const auto inexact =
+        (sum.radius != 0.0) | (left.tail != 0.0) | (fused(-residual, n, left.head) != 0.0);
+    const F64 slack = select(inexact, sum.radius * 2.0 / n + magnitude(residual) * 0x1p-50, 0.0);
+    const F64 magic = grid * Float<double>::kIntegerMagic;
+    const F64 top = (residual + slack) + magic;
+    return Rounded<double>(
+        top - magic, (top == (residual - slack) + magic) & is_finite(top) & (grid > 0x1p-900));
+  }
+};
+
+template <class Registrar>
+void register_moments(Registrar r) {
+  r.template add<ExactVariance<float>, ExactVariance<double>>("exact_var", {.divide = true});
+  r.template add<ExactVariance<float>, ExactVariance<double>>("exact_std",
+                                                              {.divide = true, .root = true});
+}
+
+}  // namespace jaxreduce::inline JR_TARGET

@@ -1,0 +1,100 @@
+"""The weighted mean."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxreduce._functions import arguments
+from jaxreduce._functions.arguments import Axis, squeeze
+from jaxreduce._functions.boundary import public
+from jaxreduce._functions.pairwise import conjugate_dot
+from jaxreduce._functions.sums import mean_of
+from jaxreduce._kernels import dtypes
+from jaxreduce._kernels.call import Operands
+from jaxreduce._kernels.dtypes import DType
+from jaxreduce._primitives.elementwise import exponent_of, keep, loadable, power_of_two, scaled
+from jaxreduce._primitives.groups import Along
+from jaxreduce._primitives.linear import broadcast_with
+from jaxreduce._primitives.weighted import weighted_mean
+
+
+def aligned_weights(name: str, x: Array, weights: ArrayLike, axis: Axis) -> Array:
+    """At the rank of `x`. Weights with the shape of `x` along the axes lie along those."""
+    w = arguments.array(name, weights, "weights")
+    listed = [] if axis is None else arguments.listed_axes(name, axis, x.ndim)
+    if w.shape != x.shape and listed and w.shape == tuple(x.shape[d] for d in listed):
+        others = [d for d in range(x.ndim) if d not in listed]
+        return lax.expand_dims(jnp.transpose(w, np.argsort(listed).tolist()), others)
+    if w.ndim > x.ndim or any(
+        n not in (1, size) for n, size in zip(w.shape[::-1], x.shape[::-1], strict=False)
+    ):
+        raise ValueError(
+            f"jr.{name}: `weights` has shape {w.shape}, `a` has shape {x.shape} and `axis` is "
+            f"{axis}. Give the weights the shape of `a` along `axis`, or one that broadcasts to it."
+        )
+    return arguments.with_rank(w, x.ndim)
+
+
+def _with_complex_weights(groups: Along, x: Array, w: Array, dtype: DType) -> tuple[Array, Array]:
+    live = groups.live(x)
+    x, w = (keep(live, broadcast_with(loadable(v, dtype), x)) for v in (x, w))
+    weight = groups.total(w)
+    scale = power_of_two(-exponent_of(weight))
+    return scaled(conjugate_dot(groups, w.conj(), x, dtype, dtype), scale) / scaled(
+        weight, scale
+    ), weight
+
+
+def _weighted(groups: Along, x: Array, w: Array, returned: bool) -> tuple[Array, Array | None]:
+    dtype = dtypes.inexact_of(jnp.result_type(x, w))
+    if dtypes.is_complex(w.dtype):
+        return _with_complex_weights(groups, x, w, dtype)
+    real = dtypes.real_of(dtype)
+    wide = dtypes.working(real)
+    first, *second = (
+        weighted_mean(
+            groups, loadable(part, wide), loadable(w, wide), dtype=real, with_weight=returned
+        )
+        for part in ((x.real, x.imag) if dtypes.is_complex(x.dtype) else (x,))
+    )
+    return lax.complex(first["value"], second[0]["value"]) if second else first["value"], first.get(
+        "weight"
+    )
+
+
+@public()
+def average(
+    a: ArrayLike,
+    axis: Axis = None,
+    weights: ArrayLike | None = None,
+    returned: bool = False,
+    keepdims: bool = False,
+    *,
+    where: ArrayLike | None = None,
+    skip_nan: bool = False,
+) -> Array | tuple[Array, Array]:
+    """`jax.numpy.average`: sum(a * weights) / sum(weights), rounded once.
+
+    So constant data gives that constant, and the scale of the weights does not matter.
+
+    >>> x, weights = jnp.array([1.0, jnp.nan, 4.0]), jnp.array([2e38, 1.0, 1e38])
+    >>> print(jr.average(x, weights=weights, skip_nan=True))
+    2.0
+    """
+    x = arguments.array("average", a)
+    given = {} if weights is None else {"weights": aligned_weights("average", x, weights, axis)}
+    groups, (x, *w) = arguments.operands("average", axis, where, a=x, **given)
+    if arguments.static("average", "skip_nan", skip_nan):
+        groups = arguments.without_nan(groups, x, dtypes.working(x.dtype))
+    if w:
+        result, weight = _weighted(groups, x, w[0], returned)
+    else:
+        result = mean_of("average", groups, x)
+        weight = groups.count(
+            groups.live(x), Operands(x, groups.mask).shape(), dtypes.working(result.dtype)
+        )
+    if not returned or weight is None:
+        return squeeze(result, groups, keepdims)
+    weight = jnp.broadcast_to(weight.astype(result.dtype), result.shape)
+    return squeeze(result, groups, keepdims), squeeze(weight, groups, keepdims)

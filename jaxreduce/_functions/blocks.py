@@ -1,0 +1,146 @@
+"""Reduces the values of a function that is evaluated on a block of rows at a time."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxreduce._functions.accumulator import Accumulator
+from jaxreduce._kernels import dtypes
+from jaxreduce._kernels.call import Axes, Operands
+from jaxreduce._kernels.catalogue import find
+from jaxreduce._kernels.records import Layout
+from jaxreduce._lowering import specs
+from jaxreduce._primitives import records
+from jaxreduce._primitives.elementwise import loadable
+from jaxreduce._primitives.groups import Along
+from jaxreduce._primitives.softmax import top_two_p
+
+Arrays = list[Array]
+
+
+class _Shards:
+    """The name of the axis along which the shards of an explicit mesh are stacked."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Blocks:
+    function: Callable[[Arrays, Arrays], Arrays]  # of the shared arrays and a block of the rows
+    axes: tuple[Axes, ...]  # for each of its results
+    size: int
+    stacked: bool  # the rows have a first axis for the shards
+    devices: tuple[Any, ...]
+
+    def fold(
+        self, step: Callable[[Any, Arrays], tuple[Any, Arrays]], rows: Arrays
+    ) -> tuple[Any, Arrays]:
+        """As `scan`. The first block has the odd rows, and gets None for the carry."""
+        count = len(rows[0])
+        later = max(count - 1, 0) // self.size
+        odd = count - later * self.size
+        carry, first = step(None, [x[:odd] for x in rows])
+        if not later:
+            return carry, first
+
+        @jax.checkpoint
+        def body(carry: Any, start: Array) -> tuple[Any, Arrays]:
+            return step(
+                carry,
+                [
+                    lax.dynamic_slice_in_dim(x, start, self.size, allow_negative_indices=False)
+                    for x in rows
+                ],
+            )
+
+        carry, rest = lax.scan(body, carry, jnp.arange(odd, count, self.size))
+        joined = [
+            jnp.concatenate([a, b.reshape(count - odd, *a.shape[1:])])
+            for a, b in zip(first, rest, strict=True)
+        ]
+        return carry, joined
+
+    def on_shards(
+        self, run: Callable[[Arrays, tuple[Any, ...]], tuple[Any, Arrays]], rows: Arrays
+    ) -> tuple[Any, Arrays]:
+        """`run(rows, names)` gives what is merged over those names, and arrays of rows."""
+        if not self.stacked:
+            return run(rows, ())
+        return jax.vmap(lambda own: run(own, (_Shards,)), 0, (None, 0), _Shards)(rows)
+
+    def reduce(self, op: str, shared: Arrays, rows: Arrays) -> Arrays:
+        def run(rows: Arrays, names: tuple[Any, ...]) -> tuple[Arrays, Arrays]:
+            devices = (*names, *self.devices)
+            if op == "logsumexp":
+                return self._logsumexp(shared, rows, devices), []
+            held, _ = self.fold(
+                lambda held, block: (added(held, op, self.function(shared, block), self.axes), []),
+                rows,
+            )
+            return [each.result(axis_name=devices) for each in held], []
+
+        return self.on_shards(run, rows)[0]
+
+    def _logsumexp(self, shared: Arrays, rows: Arrays, devices: tuple[Any, ...]) -> Arrays:
+        """The two reads of reducers/exponentials.h are two loops."""
+        result_dtypes: list[Any] = []
+
+        def values(block: Arrays) -> Arrays:
+            found = lax.stop_gradient(self.function(shared, block))
+            result_dtypes[:] = [dtypes.inexact_of(y.dtype) for y in found]
+            return [loadable(y, dtype) for y, dtype in zip(found, result_dtypes, strict=True)]
+
+        def raise_tops(tops: Arrays | None, block: Arrays) -> tuple[Arrays, Arrays]:
+            own = [
+                _top_two(y, Along(axes)) for y, axes in zip(values(block), self.axes, strict=True)
+            ]
+            return own if tops is None else [
+                _top_two(jnp.concatenate(pair), Along((0,))) for pair in zip(tops, own, strict=True)
+            ], []
+
+        runners_up = [
+            _top_two(top, Along((0,), devices=devices))[:1]
+            for top in self.fold(raise_tops, rows)[0]
+        ]
+        layouts = [Layout.of("exponentials", y.dtype) for y in runners_up]
+
+        def add(held: Arrays | None, block: Arrays) -> tuple[Arrays, Arrays]:
+            held = held or [
+                records.empty(layout, lax.squeeze(y, axes))
+                for layout, y, axes in zip(layouts, runners_up, self.axes, strict=True)
+            ]
+            terms = map(Operands, values(block), runners_up)
+            return list(map(records.add_terms, layouts, held, terms, self.axes)), []
+
+        return [
+            records.rounded(
+                layout, records.over_devices(layout, held, devices), layout.kernel(), dtype
+            )
+            for layout, held, dtype in zip(
+                layouts, self.fold(add, rows)[0], result_dtypes, strict=True
+            )
+        ]
+
+
+def _top_two(y: Array, groups: Along) -> Array:
+    """The runner-up and the peak, along the first axis."""
+    dtype = dtypes.working(y.dtype)
+    found = groups.reduce(top_two_p, find("top_two", dtype), {"runner_up": dtype, "peak": dtype}, y)
+    return jnp.concatenate([found["runner_up"], found["peak"]])
+
+
+def added(
+    held: list[Accumulator] | None, op: str, values: Arrays, axes: Sequence[Axes]
+) -> list[Accumulator]:
+    """An accumulator for each array, with that array added."""
+
+    def start(y: Array, along: Axes) -> Accumulator:
+        kept = [d for d in range(y.ndim) if d not in along]
+        zeros = jnp.zeros([y.shape[d] for d in kept], y.dtype)
+        spec = [specs.spec_of(y)[d] for d in kept]
+        return Accumulator.zeros_like(specs.shard_leading(zeros, spec, [jax.typeof(y)]), op)
+
+    held = list(map(start, values, axes)) if held is None else held
+    return [each.add(y, along) for each, y, along in zip(held, values, axes, strict=True)]

@@ -1,0 +1,263 @@
+"""What the segment functions share: their checks, their masks, and the work of each on a matrix."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxreduce._functions import arguments
+from jaxreduce._functions.boundary import public
+from jaxreduce._functions.indices import clipped, show_to_checkify
+from jaxreduce._functions.variance import checked_ddof, difference_kernel
+from jaxreduce._kernels import dtypes
+from jaxreduce._lowering.ids import as_index
+from jaxreduce._lowering.specs import replicated, shard_rows_alike
+from jaxreduce._primitives import logical, softmax
+from jaxreduce._primitives.elementwise import both, by_parts, keep, same
+from jaxreduce._primitives.extremes import real_extreme
+from jaxreduce._primitives.groups import ById
+from jaxreduce._primitives.linear import broadcast, broadcast_with
+from jaxreduce._primitives.products import product
+from jaxreduce._primitives.segments import MAX_ROWS
+from jaxreduce._primitives.sums import mean_or_zero
+from jaxreduce._primitives.variance import variance
+from jaxreduce._primitives.weighted import weighted_mean, weighted_sum
+
+NOWHERE = 2**31 - 1  # beyond every row
+
+
+def _enough_for(name: str, ids: Any) -> int:
+    if isinstance(ids, jax.core.Tracer):
+        raise jax.errors.ConcretizationTypeError(
+            ids,
+            f"jr.{name}: `num_segments` is None and `segment_ids` is traced, so the size "
+            "of the result is unknown. Pass `num_segments`.",
+        )
+    known = np.asarray(ids)  # ids that are no integers are refused later
+    return max(int(known.max()) + 1, 0) if known.size and known.dtype.kind in "iuV" else 0
+
+
+def _segment_count(name: str, num_segments: Any) -> Any:
+    if jax.export.is_symbolic_dim(arguments.static(name, "num_segments", num_segments)):
+        return num_segments
+    if np.ndim(num_segments) or np.asarray(num_segments).dtype.kind not in "iu":
+        raise TypeError(f"jr.{name}: `num_segments` is {num_segments!r}. Pass an integer.")
+    if num_segments < 0:
+        raise ValueError(f"jr.{name}: `num_segments` is {num_segments}. Pass 0 or more.")
+    if num_segments > MAX_ROWS:
+        raise ValueError(f"jr.{name}: `num_segments`={num_segments}. Pass at most {MAX_ROWS}.")
+    return int(num_segments)
+
+
+def _sum(groups: ById, x: Array) -> Array:
+    return groups.sum_rows(x, dtypes.default_int() if x.dtype.kind == "b" else None)
+
+
+def _prod(groups: ById, x: Array) -> Array:
+    return _min(groups, x) if x.dtype.kind == "b" else product(groups, x, None, dtype=x.dtype)
+
+
+def _min(groups: ById, x: Array) -> Array:
+    return (
+        logical.all_of(groups, x)
+        if x.dtype.kind == "b"
+        else real_extreme(groups, x, None, lowest=True)
+    )
+
+
+def _max(groups: ById, x: Array) -> Array:
+    return (
+        logical.any_of(groups, x)
+        if x.dtype.kind == "b"
+        else real_extreme(groups, x, None, lowest=False)
+    )
+
+
+def _logsumexp(groups: ById, x: Array) -> Array:
+    return softmax.logsumexp(groups, x, dtype=dtypes.inexact_of(x.dtype))["value"]
+
+
+def _softmax(groups: ById, x: Array) -> Array:
+    y = softmax.softmax(groups, x, softmax.parts_of(groups, x), empty_is_zero=True)
+    return y.astype(dtypes.inexact_of(x.dtype))
+
+
+def _weighted(groups: ById, x: Array, w: Array, *, mean: bool) -> Array:
+    dtype = jnp.result_type(x, w)
+    if not mean and not dtypes.is_inexact(dtype):
+        return _sum(groups, x.astype(dtype) * w.astype(dtype))
+    dtype = dtypes.real_of(dtypes.inexact_of(dtype))
+    if not mean:
+        return by_parts(lambda part: weighted_sum(groups, part, w, dtype=dtype), x)
+    return by_parts(lambda part: weighted_mean(groups, part, w, dtype=dtype)["value"], x)
+
+
+def _spread(operation: str, groups: ById, x: Array, ddof: float) -> Array:
+    dtype = dtypes.inexact_of(x.dtype)
+    kernel = difference_kernel(
+        operation if dtypes.is_complex(dtype) else f"exact_{operation}", dtype, x
+    )
+    return variance(groups, x, kernel=kernel, ddof=ddof, dtype=dtypes.real_of(dtype))["value"]
+
+
+def _position(
+    extreme: Callable[[ById, Array], Array], groups: ById, x: Array, rows: Array
+) -> Array:
+    """The first of the rows that hold the extreme, or a NaN."""
+    x = lax.stop_gradient(x)
+    best = groups.spread(extreme(groups, x))
+    holds = same(x, best) | jnp.isnan(x) if dtypes.is_inexact(x.dtype) else x == best
+    first = _min(groups, keep(holds, rows, NOWHERE))
+    return keep(first != NOWHERE, first, -1).astype(dtypes.default_int())
+
+
+class _Operation(NamedTuple):
+    on_matrix: Callable[..., Array]
+    takes_complex: bool = False
+    keeps_rows: bool = False  # its result has a row for each of the data's, not for each segment
+    takes: str = ""  # one more argument
+
+
+_OPERATIONS = {
+    "segment_sum": _Operation(_sum, takes_complex=True),
+    "segment_mean": _Operation(mean_or_zero, takes_complex=True),
+    "segment_prod": _Operation(_prod, takes_complex=True),
+    "segment_min": _Operation(_min),
+    "segment_max": _Operation(_max),
+    "segment_var": _Operation(functools.partial(_spread, "var"), takes_complex=True, takes="ddof"),
+    "segment_std": _Operation(functools.partial(_spread, "std"), takes_complex=True, takes="ddof"),
+    "segment_argmin": _Operation(functools.partial(_position, _min), takes="rows"),
+    "segment_argmax": _Operation(functools.partial(_position, _max), takes="rows"),
+    "segment_logsumexp": _Operation(_logsumexp),
+    "segment_softmax": _Operation(_softmax, keeps_rows=True),
+}
+
+
+def run(
+    name: str,
+    data: ArrayLike,
+    ids: ArrayLike,
+    num_segments: Any,
+    hint: Any,
+    *options: Any,
+    **others: Any,
+) -> Array:
+    # Outside the boundary, ids that are not traced can still give the number of segments.
+    segments = _enough_for(name, ids) if num_segments is None else num_segments
+    said_sorted = not isinstance(hint, jax.core.Tracer) and bool(hint)
+    return _reduce(name, data, ids, segments, said_sorted, *options, **others)
+
+
+def _as_matrix(name: str, argument: str, value: ArrayLike, x: Array, ids: Array) -> Array:
+    """A mask or weights, as one column if they are the same along each row."""
+    given = arguments.array(name, value, argument)
+    if given.shape == ids.shape:
+        given = lax.expand_dims(given, range(ids.ndim, x.ndim))
+    if given.ndim != x.ndim or any(
+        n not in (1, size) for n, size in zip(given.shape, x.shape, strict=True)
+    ):
+        raise ValueError(
+            f"jr.{name}: `{argument}` has shape {given.shape} and `data` has shape {x.shape}. Pass "
+            f"one for each row, in the shape {ids.shape}, or an array with the rank of the data."
+        )
+    trailing = (
+        given.shape[ids.ndim :] if math.prod(given.shape[ids.ndim :]) == 1 else x.shape[ids.ndim :]
+    )
+    given, _ = shard_rows_alike(
+        broadcast(replicated(given) if given.shape[0] == 1 else given, ids.shape + trailing), ids
+    )
+    return given.reshape(ids.size, math.prod(trailing))
+
+
+def _only(mask: Array, groups: ById, matrices: list[Array]) -> tuple[ById, list[Array]]:
+    """Drops what is masked. If that is part of a row, each element becomes a row of its own."""
+    index, width = as_index(groups.ids, groups.segments)[:, None], mask.shape[1]
+    ids = keep(mask & (index >= 0), index * width + lax.iota(np.int32, width)[None], -1)
+    if width != 1:
+        matrices = [broadcast_with(v, mask).reshape(mask.size, 1) for v in matrices]
+    return ById(ids.ravel(), groups.segments * width), matrices
+
+
+def _filled(name: str, groups: ById, result: Array, fill_value: ArrayLike) -> Array:
+    fill = arguments.array(name, fill_value, "fill_value")
+    if fill.ndim or (dtypes.is_inexact(fill.dtype) and not dtypes.is_inexact(result.dtype)):
+        raise ValueError(
+            f"jr.{name}: `fill_value` is {fill.dtype} of shape {fill.shape}. Pass one number that "
+            f"fits the result's dtype, {result.dtype}."
+        )
+    return keep(logical.any_of(groups, groups.live(result)), result, fill.astype(result.dtype))
+
+
+@public()
+def _reduce(
+    name: str,
+    data: ArrayLike,
+    segment_ids: ArrayLike,
+    num_segments: Any,
+    indices_are_sorted: bool,
+    mode: Any,
+    out_sharding: Any,
+    where: ArrayLike | None = None,
+    skip_nan: bool = False,
+    initial: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    ddof: float = 0,
+) -> Array:
+    """`initial` is the fill value."""
+    operation, segments = _OPERATIONS[name], _segment_count(name, num_segments)
+    x = arguments.array(name, data, "data")
+    ids = arguments.integers(name, segment_ids, "segment_ids")
+    trailing = x.shape[ids.ndim :]
+    if ids.ndim == 0 or x.shape[: ids.ndim] not in (ids.shape, (), (1,) * ids.ndim):
+        raise ValueError(
+            f"jr.{name}: `segment_ids` has shape {ids.shape} and `data` has shape {x.shape}. "
+            "Pass one id for each row of the data."
+        )
+    if dtypes.is_complex(x.dtype) and not operation.takes_complex:
+        raise TypeError(f"jr.{name}: `data` is {x.dtype}, which has no order. Pass a real array.")
+    x = broadcast(arguments.with_rank(x, ids.ndim + len(trailing)), ids.shape + trailing)
+    x, ids = shard_rows_alike(x, ids)
+    show_to_checkify(ids, segments)
+    if _scatter_mode(name, mode) == lax.GatherScatterMode.CLIP:
+        ids = clipped(ids, segments)
+
+    groups, matrices = (
+        ById(ids.ravel(), segments, indices_are_sorted),
+        [x.reshape(ids.size, math.prod(trailing))],
+    )
+    on_matrix = operation.on_matrix
+    if weights is not None:
+        matrices.append(_as_matrix(name, "weights", weights, x, ids))
+        if dtypes.is_complex(matrices[1].dtype):
+            raise TypeError(f"jr.{name}: `weights` is {matrices[1].dtype}. Pass real weights.")
+        on_matrix = functools.partial(_weighted, mean=name == "segment_mean")
+        initial = 0 if initial is None and name == "segment_mean" else initial
+    if operation.takes == "rows":
+        matrices.append(shard_rows_alike(lax.iota(np.int32, ids.size)[:, None], groups.ids)[0])
+    if operation.takes == "ddof":
+        on_matrix = functools.partial(
+            on_matrix, ddof=checked_ddof(name, arguments.static(name, "ddof", ddof), None)
+        )
+
+    mask = None if where is None else _as_matrix(name, "where", where, x, ids)
+    mask = arguments.mask(name, mask, data=matrices[0])
+    if arguments.static(name, "skip_nan", skip_nan) and dtypes.is_inexact(x.dtype):
+        mask = both(mask, ~jnp.isnan(matrices[0]))
+    if mask is not None:
+        groups, matrices = _only(mask, groups, matrices)
+    result = on_matrix(groups, *matrices)
+    result = result if initial is None else _filled(name, groups, result, initial)
+    return result.reshape(x.shape if operation.keeps_rows else (segments, *trailing))
+
+
+def _scatter_mode(name: str, mode: Any) -> lax.GatherScatterMode:
+    try:
+        return lax.GatherScatterMode.from_any(mode)
+    except ValueError as error:
+        raise ValueError(f"jr.{name}: `mode` is {mode!r}. Pass None, 'drop' or 'clip'.") from error

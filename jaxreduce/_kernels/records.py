@@ -1,0 +1,64 @@
+"""Records: exact sums in the form in which users store them. docs/export.md has their layouts."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array
+
+from jaxreduce._kernels import dtypes, ffi
+from jaxreduce._kernels.catalogue import Kernel, find
+from jaxreduce._kernels.dtypes import DType
+
+TARGET = "jaxreduce_records_v1"
+# For what a record holds, an operation whose states have the same, and its words for each width.
+_LAYOUTS = {
+    "sums": ("sum", 13, 70),
+    "squares": ("dot", 21, 135),
+    "moments": ("exact_var", 32, 203),
+    "exponentials": ("grid_logsumexp", 8, 10),
+}
+
+
+class Layout(NamedTuple):
+    holds: str
+    wide: bool  # its terms are doubles
+
+    @classmethod
+    def of(cls, holds: str, terms: DType) -> "Layout":
+        return cls(holds, dtypes.term_dtype(terms).itemsize == 8)
+
+    @property
+    def words(self) -> int:
+        narrow, wide = _LAYOUTS[self.holds][1:]
+        return wide if self.wide else narrow
+
+    def kernel(self, operation: str | None = None) -> Kernel:
+        terms = dtypes.FLOAT64 if self.wide else dtypes.FLOAT32
+        return find(operation or _LAYOUTS[self.holds][0], terms)
+
+
+def _call(platform: str, layout: Layout, action: str, words: int, *arguments: Array) -> Array:
+    shape, op = (*arguments[0].shape[:-1], words), f"{layout.holds}_f{64 if layout.wide else 32}"
+    ballast, in_place = ffi.needs_ballast(shape), action != "to_states"
+    return ffi.custom_call(
+        platform,
+        TARGET,
+        [(shape, np.uint32)],
+        arguments,
+        1,
+        ballast,
+        in_place,
+        op=op,
+        action=action,
+    )[0]
+
+
+def add(platform: str, layout: Layout, kind: str, records: Array, *addends: Array) -> Array:
+    """Adds "terms" (perhaps with a mask), "states" or "records". Their first axis has the parts."""
+    return _call(platform, layout, f"add_{kind}", layout.words, records, *addends)
+
+
+def to_states(platform: str, layout: Layout, records: Array, kernel: Kernel) -> Array:
+    """The states of the kernel's slow path, or of its only one, as `combine` takes them."""
+    words = (kernel.slow_state_bytes or kernel.state_bytes) // 4
+    return _call(platform, layout, "to_states", words, records.reshape(1, -1, layout.words))

@@ -1,0 +1,148 @@
+"""Quantiles, as one device runs them."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxreduce._kernels import dtypes, sequences
+from jaxreduce._kernels.call import Operands
+from jaxreduce._kernels.labels import Labels, Signature
+from jaxreduce._lowering.operations import (
+    Operation,
+    Shard,
+    aligned,
+    as_sequences,
+    common_order,
+    reshaped,
+    spread_to,
+    stretched,
+)
+from jaxreduce._lowering.platforms import native
+
+
+def _flipped(bits: Array) -> Array:
+    return bits ^ ((bits >> (8 * bits.dtype.itemsize - 1)) & jnp.iinfo(bits.dtype).max)
+
+
+def sort_floats(x: Array, absent: Array, axis: int, *others: Array) -> list[Array]:
+    """With NaN for what is absent, at the end. XLA would take subnormals for zeros."""
+    integers = np.dtype(f"int{8 * x.dtype.itemsize}")
+    keys = jnp.where(
+        absent, jnp.iinfo(integers).max, _flipped(lax.bitcast_convert_type(x, integers))
+    )
+    keys, *rest = lax.sort((keys, *others), axis, is_stable=False, num_keys=1)
+    return [lax.bitcast_convert_type(_flipped(keys), x.dtype), *rest]
+
+
+def as_floats(q: Array, dtype: Any) -> Array:
+    """`q` may be doubles, as pairs of words. If so, they lie from 0 to 100."""
+    if dtypes.is_inexact(q.dtype):
+        return q.astype(dtype)
+    if jnp.dtype(dtype).itemsize == 8:
+        return lax.bitcast_convert_type(q, dtype)
+    low, high = q[..., 0], q[..., 1]
+    bits = ((high - np.uint32(896 << 20)) << 3 | low >> 29) + (low >> 28 & 1)
+    return jnp.where(high < 897 << 20, 0, lax.bitcast_convert_type(bits, np.float32))
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantiles(Operation):
+    """From x, q and perhaps a mask: the values, and perhaps the two elements and the fraction."""
+
+    over: Labels
+    method: str
+    scale: float
+    skip_nan: bool
+
+    def _on_sequences(
+        self, signature: Signature, values: Sequence[Array], find: Callable[..., list[Array]]
+    ) -> list[Array]:
+        (x, q, *mask), (x_labels, q_labels, *mask_labels) = values, signature.operands
+        wanted, sizes, given = (
+            signature.results[0].labels,
+            signature.sizes(values),
+            (x_labels, *mask_labels),
+        )
+        order = common_order(given, ())
+        kept = tuple(n for n in order if n not in self.over)
+        if not as_sequences(tuple(sizes[n] for n in order), [order.index(n) for n in self.over]):
+            order = (*kept, *self.over)
+        shape = tuple(sizes[n] for n in order)
+        view = as_sequences(shape, sorted(order.index(n) for n in self.over))
+        assert view
+        x, *mask = (
+            reshaped(stretched(aligned(native(v), labels, order), shape), view)
+            for v, labels in zip((x, *mask), given, strict=True)
+        )
+
+        own = tuple(n for n in q_labels if n in wanted and n not in kept)
+        words = tuple(n for n in q_labels if n not in wanted)
+        rows = kept if set(q_labels) & set(kept) else ()
+        q = spread_to(
+            q, q_labels, (*rows, *own, *words), tuple(sizes[n] for n in (*rows, *own, *words))
+        )
+        q = q.reshape(
+            *(math.prod(sizes[n] for n in part) for part in (rows, own)), *[2] * len(words)
+        )
+        return [
+            aligned(reshaped(v, tuple(sizes[n] for n in (*own, *kept))), (*own, *kept), wanted)
+            for v in find(Operands(x, q, *mask), [jnp.dtype(r.dtype) for r in signature.results])
+        ]
+
+    def _sorted(self, operands: Operands[Array]) -> Array:
+        x, _, mask, _ = operands
+        is_nan = jnp.isnan(x) if mask is None else jnp.isnan(x) & mask
+        absent = is_nan if self.skip_nan else is_nan.any(1, keepdims=True)
+        return sort_floats(x, absent if mask is None else absent | ~mask, 1)[0]
+
+    def run(self, shard: Shard, *values: Array) -> list[Array]:
+        sorts = shard.platform == "cuda"
+        options = dict(
+            op=self.method,
+            scale=np.float64(self.scale),
+            skip_nan=self.skip_nan or sorts,
+            sorted=sorts,
+        )
+
+        def find(operands: Operands[Array], wanted: list[Any]) -> list[Array]:
+            x, mask = (self._sorted(operands), None) if sorts else (operands.x, operands.mask)
+            assert operands.y is not None
+            return sequences.quantiles(shard.platform, x, operands.y, mask, wanted, **options)
+
+        return self._on_sequences(shard.signature, values, find)
+
+    def stand_in(self, signature: Signature, *values: Array) -> list[Array]:
+        def find(operands: Operands[Array], wanted: list[Any]) -> list[Array]:
+            assert operands.y is not None
+            working = dtypes.working(operands.x.dtype)
+            x = jnp.pad(
+                self._sorted(operands).astype(working),
+                [(0, 0), (0, 1), (0, 0)],
+                constant_values=np.nan,
+            )
+            count = (~jnp.isnan(x)).sum(1).astype(working)
+            q = jnp.clip(as_floats(operands.y, working).T / self.scale, 0, 1)
+            q = q.reshape(len(q), *(count.shape if q.shape[1] > 1 else (1, 1)))
+            place = q * (count - 1)
+            place = {
+                "linear": place,
+                "lower": jnp.floor(place),
+                "higher": jnp.ceil(place),
+                "midpoint": (jnp.floor(place) + jnp.ceil(place)) / 2,
+                "nearest": jnp.ceil(place - 0.5),
+                "inverted_cdf": jnp.maximum(jnp.ceil(q * count) - 1, 0),
+            }[self.method]
+            a, b = (
+                jnp.take_along_axis(x[None], f(place).astype(int)[:, :, None], 2)[:, :, 0]
+                for f in (jnp.floor, jnp.ceil)
+            )
+            fraction = place - jnp.floor(place) + jnp.where(count > 0, 0, np.nan)
+            found = jnp.where(fraction == 0, a, a * (1 - fraction) + b * fraction), a, b, fraction
+            return [v.astype(dtype) for v, dtype in zip(found, wanted, strict=False)]
+
+        return self._on_sequences(signature, values, find)

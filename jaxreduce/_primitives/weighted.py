@@ -1,0 +1,101 @@
+"""Sums and means with weights, for real operands. The products are exact."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxreduce._kernels import dtypes
+from jaxreduce._kernels.call import Call, Operands, Outputs
+from jaxreduce._kernels.catalogue import find
+from jaxreduce._kernels.dtypes import DType
+from jaxreduce._primitives.derivative import differentiable
+from jaxreduce._primitives.elementwise import (
+    add_all,
+    exponent_of,
+    keep,
+    power_of_two,
+    scaled,
+    widen,
+)
+from jaxreduce._primitives.extremes import real_extreme
+from jaxreduce._primitives.groups import ById, Groups
+from jaxreduce._primitives.linear import broadcast_with
+from jaxreduce._primitives.reduction import Reduction
+from jaxreduce._primitives.stand_ins import Pool
+
+
+def _stand_in(pool: Pool, call: Call, operands: Operands[Array]) -> Outputs:
+    x, w = (operands.x.real, operands.x.imag) if operands.y is None else operands.present()
+    total, weight = pool.sum(x * w), pool.sum(w)
+    return {"value": total / weight if "weight" in call.kernel.outputs else total, "weight": weight}
+
+
+weighted_p = Reduction("weighted", _stand_in)
+
+
+def _by_id(groups: ById, operation: str, outputs: dict[str, DType], x: Array, w: Array) -> Outputs:
+    """A segment kernel has one operand, so the two travel as a complex number."""
+    pairs = lax.complex(*jnp.broadcast_arrays(*(widen(v, outputs["value"]) for v in (x, w))))
+    return groups.reduce(weighted_p, find(f"zipped_{operation}", pairs.dtype), outputs, pairs)
+
+
+@differentiable
+def weighted_sum(groups: ById, x: Array, w: Array, *, dtype: DType) -> Array:
+    return _by_id(groups, "dot", {"value": dtype}, x, w)["value"]
+
+
+@weighted_sum.derivative
+def _(
+    groups: ById, x: Array, w: Array, dx: Array | None, dw: Array | None, *, dtype: DType
+) -> tuple[Array, Array]:
+    live = groups.live(x)
+    shares = [
+        keep(live, widen(v, dtype)) * widen(d, dtype)
+        for v, d in ((w, dx), (x, dw))
+        if d is not None
+    ]
+    return weighted_sum(groups, x, w, dtype=dtype), groups.total(broadcast_with(add_all(shares), x))
+
+
+@differentiable
+def weighted_mean(
+    groups: Groups, x: Array, w: Array, *, dtype: DType, with_weight: bool = False
+) -> Outputs:
+    outputs = dict.fromkeys(["value", *["weight"] * with_weight], dtype)
+    if isinstance(groups, ById):
+        return _by_id(groups, "average", outputs, x, w)
+    return groups.reduce(weighted_p, find("average", dtype), outputs, x, w)
+
+
+@weighted_mean.derivative
+def _(
+    groups: Groups,
+    x: Array,
+    w: Array,
+    dx: Array | None,
+    dw: Array | None,
+    *,
+    dtype: DType,
+    with_weight: bool = False,
+) -> tuple[Outputs, Outputs]:
+    """d mean = sum(w dx + (x - mean) dw) / sum(w), with the weights scaled to near 1."""
+    found = weighted_mean(groups, x, w, dtype=dtype, with_weight=with_weight)
+    live, working, plain = groups.live(x), dtypes.working(dtype), groups.whole()
+    mean = found if dtype == working else weighted_mean(groups, x, w, dtype=working)
+    weights = keep(live, broadcast_with(widen(w, dtype), x))
+    largest = (
+        real_extreme(plain, abs(lax.stop_gradient(weights)), None, lowest=False)
+        if x.size
+        else jnp.ones_like(mean["value"])
+    )
+    scale = groups.spread(power_of_two(-exponent_of(largest)))
+    weights = scaled(weights, scale)
+    total = keep(live, groups.spread(plain.total(weights)), 1)
+    deviations = keep(live, keep(live, widen(x, dtype)) - groups.spread(mean["value"]))
+    shares = [
+        None if dx is None else weights / total * widen(dx, dtype),
+        None if dw is None else scaled(deviations / total, scale) * widen(dw, dtype),
+    ]
+    tangents = {"value": groups.total(add_all(shares), live)}
+    if with_weight and dw is not None:
+        tangents["weight"] = groups.total(broadcast_with(widen(dw, dtype), x), live)
+    return found, tangents
