@@ -3,6 +3,7 @@
 import argparse
 import re
 
+import analysis
 import awkward
 import eager
 import fused
@@ -11,6 +12,7 @@ import products
 import reductions
 import segments
 import sharded
+import streams
 import sweep
 import tables
 from harness import ON_GPU, measure
@@ -37,9 +39,15 @@ SUITES = {
         segments.segment_softmaxes,
         sharded.sharded,
         products.products,
+        streams.streams,
+        streams.any_order,
+        analysis.running_sums,
+        analysis.quantiles,
+        analysis.group_by,
+        analysis.weighted_means,
     )
 }
-FIXED_SIZES = ("small", "eager", "awkward", "sharded", "products")
+FIXED_SIZES = ("small", "eager", "awkward", "sharded", "products", "streams")
 
 
 def main() -> None:

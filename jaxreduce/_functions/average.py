@@ -26,9 +26,13 @@ def aligned_weights(name: str, x: Array, weights: ArrayLike, axis: Axis) -> Arra
     if w.shape != x.shape and listed and w.shape == tuple(x.shape[d] for d in listed):
         others = [d for d in range(x.ndim) if d not in listed]
         return lax.expand_dims(jnp.transpose(w, np.argsort(listed).tolist()), others)
-    if w.ndim > x.ndim or any(
-        n not in (1, size) for n, size in zip(w.shape[::-1], x.shape[::-1], strict=False)
-    ):
+    sizes = (*[1] * (x.ndim - w.ndim), *w.shape)
+    broadcasts = len(sizes) == x.ndim and all(
+        n in (1, size) for n, size in zip(sizes, x.shape, strict=True)
+    )
+    # Weights that do not vary along the axes were meant for other axes.
+    misplaced = w.ndim < x.ndim and w.size != 1 and listed and all(sizes[d] == 1 for d in listed)
+    if misplaced or not broadcasts:
         raise ValueError(
             f"jr.{name}: `weights` has shape {w.shape}, `a` has shape {x.shape} and `axis` is "
             f"{axis}. Give the weights the shape of `a` along `axis`, or one that broadcasts to it."

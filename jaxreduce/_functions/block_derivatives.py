@@ -132,6 +132,7 @@ class _Tangent:
         rows, split = self.tree.unflatten(fixed)[1], len(self.moving_shared)
         axes = [self.blocks.axes[at] for at in self.floats]
 
+        @jax.checkpoint  # for derivatives of higher order
         def step(held: Any, block: Arrays) -> tuple[Any, Arrays]:
             function, moving = self._of_block(fixed, block[: len(rows)])
             values, changes = jax.jvp(function, moving, [*tangents[:split], *block[len(rows) :]])
@@ -149,6 +150,7 @@ class _Tangent:
     def backward(self, fixed: Arrays, cotangents: Arrays) -> Arrays:
         split = len(self.moving_shared)
 
+        @jax.checkpoint  # for derivatives of higher order
         def step(held: Any, block: Arrays) -> tuple[Any, Arrays]:
             function, moving = self._of_block(fixed, block)
             values, pull_back = jax.vjp(function, *moving)

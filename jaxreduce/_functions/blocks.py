@@ -38,29 +38,40 @@ class Blocks:
         self, step: Callable[[Any, Arrays], tuple[Any, Arrays]], rows: Arrays
     ) -> tuple[Any, Arrays]:
         """As `scan`. The first block has the odd rows, and gets None for the carry."""
-        count = len(rows[0])
-        later = max(count - 1, 0) // self.size
-        odd = count - later * self.size
+        count, odd = len(rows[0]), self._odd_rows(rows)
         carry, first = step(None, [x[:odd] for x in rows])
-        if not later:
+        if odd == count:
             return carry, first
-
-        @jax.checkpoint
-        def body(carry: Any, start: Array) -> tuple[Any, Arrays]:
-            return step(
-                carry,
-                [
-                    lax.dynamic_slice_in_dim(x, start, self.size, allow_negative_indices=False)
-                    for x in rows
-                ],
-            )
-
-        carry, rest = lax.scan(body, carry, jnp.arange(odd, count, self.size))
+        carry, rest = lax.scan(
+            lambda carry, start: step(carry, self._block(rows, start)),
+            carry,
+            jnp.arange(odd, count, self.size),
+        )
         joined = [
             jnp.concatenate([a, b.reshape(count - odd, *a.shape[1:])])
             for a, b in zip(first, rest, strict=True)
         ]
         return carry, joined
+
+    def loop(self, step: Callable[[Any, Arrays], Any], rows: Arrays) -> Any:
+        """As `fold`, for a step that gives only its carry and is never differentiated."""
+        odd, carry = self._odd_rows(rows), step(None, [x[: self._odd_rows(rows)] for x in rows])
+        if odd == len(rows[0]):
+            return carry
+        return lax.while_loop(
+            lambda state: state[0] < len(rows[0]),
+            lambda state: (state[0] + self.size, step(state[1], self._block(rows, state[0]))),
+            (odd, carry),
+        )[1]
+
+    def _odd_rows(self, rows: Arrays) -> int:
+        return len(rows[0]) - max(len(rows[0]) - 1, 0) // self.size * self.size
+
+    def _block(self, rows: Arrays, start: Array) -> Arrays:
+        return [
+            lax.dynamic_slice_in_dim(x, start, self.size, allow_negative_indices=False)
+            for x in rows
+        ]
 
     def on_shards(
         self, run: Callable[[Arrays, tuple[Any, ...]], tuple[Any, Arrays]], rows: Arrays
@@ -75,9 +86,8 @@ class Blocks:
             devices = (*names, *self.devices)
             if op == "logsumexp":
                 return self._logsumexp(shared, rows, devices), []
-            held, _ = self.fold(
-                lambda held, block: (added(held, op, self.function(shared, block), self.axes), []),
-                rows,
+            held = self.loop(
+                lambda held, block: added(held, op, self.function(shared, block), self.axes), rows
             )
             return [each.result(axis_name=devices) for each in held], []
 
@@ -92,34 +102,34 @@ class Blocks:
             result_dtypes[:] = [dtypes.inexact_of(y.dtype) for y in found]
             return [loadable(y, dtype) for y, dtype in zip(found, result_dtypes, strict=True)]
 
-        def raise_tops(tops: Arrays | None, block: Arrays) -> tuple[Arrays, Arrays]:
+        def raise_tops(tops: Arrays | None, block: Arrays) -> Arrays:
             own = [
                 _top_two(y, Along(axes)) for y, axes in zip(values(block), self.axes, strict=True)
             ]
-            return own if tops is None else [
+            if tops is None:
+                return own
+            return [
                 _top_two(jnp.concatenate(pair), Along((0,))) for pair in zip(tops, own, strict=True)
-            ], []
+            ]
 
-        runners_up = [
-            _top_two(top, Along((0,), devices=devices))[:1]
-            for top in self.fold(raise_tops, rows)[0]
-        ]
+        tops = self.loop(raise_tops, rows)
+        runners_up = [_top_two(top, Along((0,), devices=devices))[:1] for top in tops]
         layouts = [Layout.of("exponentials", y.dtype) for y in runners_up]
 
-        def add(held: Arrays | None, block: Arrays) -> tuple[Arrays, Arrays]:
+        def add(held: Arrays | None, block: Arrays) -> Arrays:
             held = held or [
                 records.empty(layout, lax.squeeze(y, axes))
                 for layout, y, axes in zip(layouts, runners_up, self.axes, strict=True)
             ]
             terms = map(Operands, values(block), runners_up)
-            return list(map(records.add_terms, layouts, held, terms, self.axes)), []
+            return list(map(records.add_terms, layouts, held, terms, self.axes))
 
         return [
             records.rounded(
                 layout, records.over_devices(layout, held, devices), layout.kernel(), dtype
             )
             for layout, held, dtype in zip(
-                layouts, self.fold(add, rows)[0], result_dtypes, strict=True
+                layouts, self.loop(add, rows), result_dtypes, strict=True
             )
         ]
 

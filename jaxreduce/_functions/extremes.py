@@ -164,4 +164,6 @@ def ptp(a: ArrayLike, axis: Axis = None, out: None = None, keepdims: bool = Fals
     2.0
     """
     groups, x = arguments.terms("ptp", a, axis, None, out)
+    if x.dtype == bool:
+        raise TypeError("jr.ptp: `a` is bool, which cannot be subtracted. Convert it to integers.")
     return lax.sub(max(x, groups.axes, keepdims=keepdims), min(x, groups.axes, keepdims=keepdims))

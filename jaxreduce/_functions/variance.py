@@ -20,6 +20,7 @@ from jaxreduce._primitives.elementwise import (
     converted,
     keep,
     loadable,
+    widen,
 )
 from jaxreduce._primitives.groups import Along
 from jaxreduce._primitives.linear import stretched_axes
@@ -264,7 +265,7 @@ def standardize(
     *,
     algorithm: str = "fast",
 ) -> Array:
-    """`jax.nn.standardize`: (x - mean) / sqrt(variance + epsilon), with both from `mean_var`.
+    """`jax.nn.standardize`: (x - mean) / sqrt(variance + epsilon), with exact statistics.
 
     `algorithm` has no effect, since the variance is exact. Half precision is widened on the way.
 
@@ -280,12 +281,17 @@ def standardize(
         if v is not None
     ]
     dtype = jnp.result_type(dtypes.inexact_of(a.dtype), *given, epsilon)
-    wide = dtypes.working(dtype)
-    center, spread = (
-        mean_var(a, axis, wide, keepdims=True, where=where, mean=mean)
-        if variance is None
-        else (mean, variance)
+    wide, terms = dtypes.working(dtype), arguments.terms("standardize", a, axis, where)
+    a, epsilon = widen(terms[1], wide), jnp.asarray(epsilon).astype(dtypes.real_of(wide))
+    if variance is not None:
+        center = sums.mean_of("standardize", terms[0], a) if mean is None else jnp.asarray(mean)
+        return (
+            (a - center.astype(wide)) * lax.rsqrt(jnp.asarray(variance).astype(wide) + epsilon)
+        ).astype(dtype)
+    found = _spread(
+        "standardize", (terms[0], a), None, 0.0, mean, root=True, parts=("mean", "residual")
     )
-    center = sums.mean(a, axis, wide, keepdims=True, where=where) if center is None else center
-    center, spread, epsilon = (jnp.asarray(v).astype(wide) for v in (center, spread, epsilon))
-    return ((a.astype(wide) - center) * lax.rsqrt(spread + epsilon)).astype(dtype)
+    # In halves, the deviations cannot overflow.
+    deviations = (a / 2 - found["mean"].astype(wide) / 2) - found.get("residual", 0) / 2
+    size = jnp.hypot(found["value"] / 2, jnp.sqrt(epsilon) / 2)
+    return (deviations / size.astype(wide)).astype(dtype)

@@ -93,9 +93,14 @@ def _(
     run = functools.partial(variance, groups, x, **options)
     result, found = root_with_parts(run, dtype, parts, needed)
     spread = {name: groups.spread(found[name]) for name in needed}
+    if groups.may_be_empty and kernel.root:
+        spread["unit"] = keep(live, spread["unit"], 1)
     centers = [spread["mean"], spread["residual"]]
     deviations, factor = _deviations(kernel, live, widen(x, dtype), centers, spread)
-    slope = times(deviations, keep(live, factor / spread["degrees"]))
+    slope = times(
+        deviations,
+        keep(live, factor / keep(live if groups.may_be_empty else None, spread["degrees"], 1)),
+    )
     tangents = _tangents(groups.total(inner(slope, dx), live), found)
     return result, tangents | ({"mean": mean_tangent(groups, live, dx)} if "mean" in parts else {})
 

@@ -16,7 +16,6 @@ from jaxreduce._primitives.elementwise import (
     scaled,
     widen,
 )
-from jaxreduce._primitives.extremes import real_extreme
 from jaxreduce._primitives.groups import ById, Groups
 from jaxreduce._primitives.linear import broadcast_with
 from jaxreduce._primitives.reduction import Reduction
@@ -77,24 +76,31 @@ def _(
     dtype: DType,
     with_weight: bool = False,
 ) -> tuple[Outputs, Outputs]:
-    """d mean = sum(w dx + (x - mean) dw) / sum(w), with the weights scaled to near 1."""
-    found = weighted_mean(groups, x, w, dtype=dtype, with_weight=with_weight)
-    live, working, plain = groups.live(x), dtypes.working(dtype), groups.whole()
-    mean = found if dtype == working else weighted_mean(groups, x, w, dtype=working)
-    weights = keep(live, broadcast_with(widen(w, dtype), x))
-    largest = (
-        real_extreme(plain, abs(lax.stop_gradient(weights)), None, lowest=False)
-        if x.size
-        else jnp.ones_like(mean["value"])
+    """d mean = sum(w dx + (x - mean) dw) / sum(w), in a unit that keeps that sum in range."""
+    live, working = groups.live(x), dtypes.working(dtype)
+    wide, small = (
+        weighted_mean(groups, x, v, dtype=working, with_weight=True)
+        for v in (w, scaled(widen(w, dtype), 2.0**-64))
     )
-    scale = groups.spread(power_of_two(-exponent_of(largest)))
-    weights = scaled(weights, scale)
-    total = keep(live, groups.spread(plain.total(weights)), 1)
-    deviations = keep(live, keep(live, widen(x, dtype)) - groups.spread(mean["value"]))
+    overflowed = jnp.isinf(wide["weight"])
+    total = jnp.where(overflowed, small["weight"], wide["weight"])
+    scale = power_of_two(-exponent_of(total))
+    total = keep(live, groups.spread(scaled(total, scale)), 1)
+    scale, unit = (
+        groups.spread(v) for v in (scale, keep(overflowed, jnp.full_like(scale, 2.0**-64), 1))
+    )
+    deviations = keep(live, keep(live, widen(x, dtype)) - groups.spread(wide["value"]))
+
+    def over_total(v: Array) -> Array:
+        return scaled(scaled(v, unit), scale) / total
+
     shares = [
-        None if dx is None else weights / total * widen(dx, dtype),
-        None if dw is None else scaled(deviations / total, scale) * widen(dw, dtype),
+        None if dx is None else over_total(keep(live, widen(w, dtype))) * widen(dx, dtype),
+        None if dw is None else over_total(deviations) * widen(dw, dtype),
     ]
+    if dtype != working:
+        wide = weighted_mean(groups, x, w, dtype=dtype, with_weight=True)
+    found = wide if with_weight else {"value": wide["value"]}
     tangents = {"value": groups.total(add_all(shares), live)}
     if with_weight and dw is not None:
         tangents["weight"] = groups.total(broadcast_with(widen(dw, dtype), x), live)

@@ -20,6 +20,7 @@ WHERE = data.mask((6, 5)) | np.eye(6, 5, dtype=bool)
 
 def everything(x):
     cases = [case for case in catalogue.CASES if case.takes_complex or x.dtype.kind != "c"]
+    cases = [c for c in cases if c.has_stand_in and (c.name, x.dtype) != ("ptp", np.dtype(bool))]
     found = {str(case): case(x, 0, WHERE) for case in cases}
     found |= {f"{f.__name__} initial": f(x, 1, initial=2) for f in (jr.sum, jr.max, jr.nanmin)}
     found["empty segments"] = [f(x, np.arange(6) * 2, 3) for f in (jr.segment_sum, jr.segment_mean)]
@@ -59,6 +60,14 @@ def test_stand_ins_agree_with_the_kernels(monkeypatch, dtype):
         np.testing.assert_allclose(*pair, tolerance, 1e-5, err_msg=str(path))
 
     jax.tree.map_with_path(compare, program(x), expected)
+
+
+@pytest.mark.parametrize("case", [c for c in catalogue.CASES if not c.has_stand_in], ids=str)
+@pytest.mark.filterwarnings("ignore::jaxreduce.FallbackWarning")
+def test_what_needs_the_kernels_says_so(monkeypatch, case):
+    monkeypatch.setattr(backend, "platforms", set())
+    with pytest.raises(NotImplementedError, match="need our kernels"):
+        jax.jit(case).lower(data.normal((7, 5)))
 
 
 @pytest.mark.parametrize(

@@ -97,6 +97,8 @@ def test_result_types(dtypes, name):
 
 @pytest.mark.parametrize("name", NUMPY)
 def test_values_in_every_dtype(dtypes, name):
+    refused = "c" * ("median" in name or catalogue.BY_NAME[name].takes("q")) + "b" * (name == "ptp")
+    dtypes = [dtype for dtype in dtypes if dtype.kind not in refused]  # by JAX too
     arrays = [data.of_any_dtype((20, 4), dtype) for dtype in dtypes]
     for x, result in zip(arrays, on_each(lambda x: getattr(jr, name)(x, 1), arrays), strict=True):
         assert_close(result, getattr(np, name)(widened(x), 1))

@@ -69,7 +69,8 @@ def at(q, **options):
 def quantile(q):
     def formula(v):
         rank, ordered = int(q * (len(v) - 1)), sorted(v)
-        return ordered[rank] + (q * (len(v) - 1) - rank) * (ordered[rank + 1] - ordered[rank])
+        fraction = q * (len(v) - 1) - rank
+        return ordered[rank] + (fraction and fraction * (ordered[rank + 1] - ordered[rank]))
 
     return formula
 
@@ -84,8 +85,8 @@ def mapped(x, axis):
     return (jnp.moveaxis(x, axis, 0),), {}
 
 
-def doubling(function):
-    return lambda xs: function(lambda row: 2 * row, xs, batch_size=2 + len(xs) // 4)
+def negating(function):
+    return lambda xs: function(lambda row: -row, xs, batch_size=2 + len(xs) // 4)
 
 
 def as_devices(function):
@@ -106,6 +107,8 @@ class Case:
     close: Callable | None = None  # the same, if the result is within a few ulps of it
     takes_complex: bool = True
     has_stand_in: bool = True
+    # For a composition that subtracts, the sizes to which its value and its gradient are accurate.
+    scales: Callable = lambda terms: (0, 0)
     wrap: Callable = lambda function: function
 
     def __str__(self):
@@ -135,6 +138,7 @@ class Case:
         if where is not None and self.takes("where"):
             where = where.T if self.arguments is by_id and axis else where
             needs_initial = self.takes("initial") and not self.takes("dtype")
+            options = options | ({"fill_value": 1} if self.takes("fill_value") else {})
             options = ({"initial": -0.25} if needs_initial else {}) | options | {"where": where}
         return (function or self.ours)(*arguments, **options)
 
@@ -207,7 +211,11 @@ def jax_segment_var(x, ids, segments):
 
 def jax_segment_position(extreme):
     def position(x, ids, segments):
-        rows = jnp.where(x == extreme(x, ids, segments)[ids], jnp.arange(len(x))[:, None], len(x))
+        rows = jnp.where(
+            (x == extreme(x, ids, segments)[ids]) | jnp.isnan(x),
+            jnp.arange(len(x))[:, None],
+            len(x),
+        )
         first = jax.ops.segment_min(rows, ids, segments)
         return jnp.where(first < len(x), first, -1)
 
@@ -298,17 +306,21 @@ CASES = [
     ),
     Case(
         "map_reduce",
-        lambda v: 2 * mp.fsum(v),
+        lambda v: -mp.fsum(v),
         mapped,
         rival=lambda f, xs, batch_size: jnp.sum(jax.vmap(f)(xs), 0),
         has_stand_in=False,
-        wrap=doubling,
+        wrap=negating,
     ),
     Case("amin", min),
     Case("amax", max),
     real("ptp", lambda v: max(v) - min(v)),
-    Case("logmeanexp", lambda v: logsumexp(v) - mp.log(len(v))),
-    real("standardize", lambda v: (v[0] - mean(v)) / mp.sqrt(variance(v) + 1e-5)),
+    Case("logmeanexp", lambda v: logsumexp(v) - mp.log(len(v)), scales=lambda v: (1, 0)),
+    real(
+        "standardize",
+        lambda v: (v[0] - mean(v)) / mp.sqrt(variance(v) + 1e-5),
+        scales=lambda v: (1, (np.var(v, dtype=float) + 1e-5) ** -0.5),
+    ),
     *_with_nan_form(Case("cumsum", lambda v: v[0])),
     Case("cumulative_sum", lambda v: v[0], lambda x, axis: ((x,), {"axis": axis})),
     *_with_nan_form(real("median", quantile(0.5))),
@@ -359,7 +371,8 @@ CASES = [
 ]
 BY_NAME = {case.name: case for case in reversed(CASES)}  # the first case of each function
 DIFFERENTIABLE = [case for case in CASES if case.formula]
-MASKABLE = [case for case in DIFFERENTIABLE if case.takes("where")]
+# The mask of `standardize` is for its statistics alone.
+MASKABLE = [c for c in DIFFERENTIABLE if c.takes("where") and c.name != "standardize"]
 EXACT = [case.name for case in CASES if case.exact]
 CLOSE = [case.name for case in CASES if case.close]
 

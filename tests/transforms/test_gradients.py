@@ -131,8 +131,11 @@ def test_a_slice_that_is_masked_whole_gets_zero(function):
 )
 def test_skipped_elements_get_zero(name):
     x = np.float32([2, np.nan, 6, 1])
-    expected = np.insert(jax.jit(jax.grad(getattr(jr, name[3:])))(x[[0, 2, 3]]), 1, 0)
-    assert_allclose(jax.jit(jax.grad(getattr(jr, name)))(x), expected, rtol=1e-6)
+    plain, skipping = (
+        jax.jit(jax.grad(lambda x, n=n: catalogue.BY_NAME[n](x[None]).sum()))
+        for n in (name[3:], name)
+    )
+    assert_allclose(skipping(x), np.insert(plain(x[[0, 2, 3]]), 1, 0), rtol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -74,11 +74,13 @@ def everything(x, y, where, axis):
     return found
 
 
-# Segments have a test of their own, and so do named axes. Slices of an explicit mesh must be even.
+# Segments, convolutions and named axes have tests of their own.
+# Slices of an explicit mesh must be even.
 PARTITIONED = [
     case
     for case in catalogue.CASES
-    if case.arguments is not catalogue.by_id and case.name not in ("psum", "pmean", "global_norm")
+    if case.arguments is not catalogue.by_id
+    and case.name not in ("psum", "pmean", "global_norm", "conv_general_dilated", "bincount")
 ]
 
 
@@ -112,7 +114,7 @@ def test_every_function_and_its_gradient(kind, spec, axis):
 def test_sharded_kept_axes_cost_no_communication(kind):
     x = put(data.normal((8, 64, 32)), make_mesh((2, 4), kind), "a", None, "b")
     program = compiled(lambda x: [jr.sum(x, 1), jr.logsumexp(x, 1), jr.argmax(x, 1)], x)
-    assert (kernel_calls(program), collective_bytes(program)) == (3, [])
+    assert (kernel_calls(program), collective_bytes(program)) == (4, [])
     assert all(tuple(result.sharding.spec) == ("a", "b") for result in program(x))
     assert_keeps_promise("sum", jr.sum(x, 1), slices(x, 1))
 

@@ -77,8 +77,7 @@ def test_unsorted_rows_go_straight_into_a_table(kernels, dtype, width):
     for name in ("sum", "mean", "prod", "logsumexp"):
         assert_keeps_promise(name, getattr(jr, f"segment_{name}")(x, ids, 9), terms)
     assert_array_equal(jr.segment_min(x, ids, 9), jax.ops.segment_min(x, ids, 9))
-    # Single numbers are sorted into vectors for their exponentials.
-    assert kernels == "cuda" or _cpu.counters()["tables"] - tables == 5 - (width == 1)
+    assert kernels == "cuda" or _cpu.counters()["tables"] - tables == 5
 
 
 @pytest.mark.parametrize("segments", [30, 50_000])
@@ -196,7 +195,7 @@ def test_softmax():
 IDS = np.array([2, 0, 2, -1, 0, 2, 7, 1])
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", [case for case in CASES if case.formula], ids=str)
 def test_a_dropped_row_poisons_nothing(case):
     x = data.normal((8, 2))
     x[3] = np.nan

@@ -64,14 +64,13 @@ def is_right_at_finite(case, row, ours):
     true, right, left = exactly(case.formula, tuple(row.tolist()))
     smooth = close(right, left)
     largest = np.abs(right[smooth & np.isfinite(right)]).max(initial=0)
-    excused = {
-        "mean_var": close(ours.value, true, abs(row).max())
-        and documented("the mean from `mean_var`"),
-        "average weighted": np.isinf(ours.value) and documented("`average` with weights"),
-    }
+    of_value, of_gradient = case.scales(row)
+    if case.takes("overwrite_input") and len(set(row.tolist())) < len(row):
+        # Among equal elements, a quantile follows none of them alone.
+        return close(ours.value, true) and close(ours.gradient.sum(), 1)
     return (
-        (close(ours.value, true) or excused.get(str(case), False))
-        and close(ours.gradient, right, largest * 1e-15)[smooth].all()
+        close(ours.value, true, of_value)
+        and close(ours.gradient, right, max(largest * 1e-15, of_gradient))[smooth].all()
         and not np.isnan(ours.gradient).any()
     )
 
@@ -98,6 +97,8 @@ def is_right(case, row, ours, theirs, wide):
         return ours.value == wide.value or (
             beside_nan and counts[int(ours.value)] and np.isinf(row[counts]).all()
         )
+    if case.name == "nancumsum" and not counts[0]:
+        return ours.value == 0 and not ours.gradient.any()
     if counts.any() and np.isfinite(row[counts]).all():
         counted = Outcome(ours.value, ours.gradient[counts])
         return is_right_at_finite(case, row[counts], counted) and not ours.gradient[~counts].any()
