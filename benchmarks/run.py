@@ -8,6 +8,7 @@ import awkward
 import eager
 import fused
 import jax
+import models
 import products
 import reductions
 import segments
@@ -39,6 +40,7 @@ SUITES = {
         segments.segment_softmaxes,
         sharded.sharded,
         products.products,
+        models.models,
         streams.streams,
         streams.any_order,
         analysis.running_sums,
@@ -47,7 +49,7 @@ SUITES = {
         analysis.weighted_means,
     )
 }
-FIXED_SIZES = ("small", "eager", "awkward", "sharded", "products", "streams")
+FIXED_SIZES = ("small", "eager", "awkward", "sharded", "products", "streams", "models")
 
 
 def main() -> None:

@@ -54,6 +54,7 @@ from jaxreduce._functions.sums import broadcast_to, mean, nanmean, nansum, pmean
 from jaxreduce._functions.trees import tree_vdot
 from jaxreduce._functions.variance import mean_var, nanstd, nanvar, standardize, std, var
 from jaxreduce._kernels.backend import FallbackWarning, export_checks
+from jaxreduce._rewrite.reproducible import reproducible
 
 __all__ = [
     "Accumulator",
@@ -109,6 +110,7 @@ __all__ = [
     "ptp",
     "quantile",
     "reduce",
+    "reproducible",
     "segment_argmax",
     "segment_argmin",
     "segment_logsumexp",

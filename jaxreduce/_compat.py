@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend import core
 from jax.interpreters import ad, mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
@@ -95,10 +95,47 @@ def lower_unchecked(function: Callable[..., Any], ctx: Any, values: Sequence[Any
         return lower(plain, *values)
 
 
-def opened(traced: Any) -> tuple[list[Array], Callable[[Any, Any], list[Array]]]:
-    """What a traced function closes over, and the function of that and of its arguments."""
-    jaxpr, constants = traced.jaxpr, [jnp.asarray(x) for x in traced.consts]
-    return constants, lambda given, arguments: jax.core.eval_jaxpr(jaxpr, given, *arguments)
+def with_constants_as_arguments(traced: Any) -> tuple[Any, list[Any]]:
+    """A program that closes over nothing, and the constants that come first among its arguments."""
+    jaxpr, constants = traced.jaxpr, list(traced.consts)
+    names = [*jaxpr.constvars, *jaxpr.invars]
+    info = jaxpr.debug_info.with_unknown_names()
+    return core.Jaxpr([], names, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, info), constants
+
+
+def expand_high_level(*values: Any, **params: Any) -> Any:
+    """The operations that JAX would put in the place of one of its high-level primitives."""
+    primitive = params["_prim"]
+    return jax.tree.leaves(primitive.expand(*jax.tree.unflatten(primitive.in_tree, values)))
+
+
+def has_refs(jaxpr: Any) -> bool:
+    names = (*jaxpr.invars, *(name for equation in jaxpr.eqns for name in equation.outvars))
+    inner = (each for equation in jaxpr.eqns for each in jaxprs_in(equation))
+    return any(isinstance(name.aval, jax.ref.AbstractRef) for name in names) or any(
+        map(has_refs, inner)
+    )
+
+
+def is_plain_jit(params: dict[str, Any]) -> bool:
+    """Whether a nested `jit` asks for nothing but to be run."""
+    shardings = (*params["in_shardings"], *params["out_shardings"])
+    placed = any(isinstance(s, jax.sharding.Sharding) for s in shardings)
+    return not (
+        placed or any((*params["donated_invars"], *params["in_layouts"], *params["out_layouts"]))
+    )
+
+
+def shard_map_like(params: dict[str, Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, mapped as the `shard_map` with these parameters is."""
+    return jax.shard_map(
+        function,
+        mesh=params["mesh"],
+        in_specs=tuple(params["in_specs"]),
+        out_specs=tuple(params["out_specs"]),
+        axis_names=set(params.get("newly_manual_axes") or params.get("manual_axes") or ()),
+        check_vma=params["check_vma"],
+    )
 
 
 def jaxprs_in(equation: Any) -> list[Any]:

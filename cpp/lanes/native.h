@@ -218,6 +218,16 @@ JR_INLINE uint32_t lane_bits(Mask<Int> mask) {
 
 template <Relation kRelation, class T>
 JR_INLINE Mask<T> compare(Register<T> a, Register<T> b) {
+#if defined(JR_X86) && JR_VECTOR_BYTES == 16
+  // SSE2 cannot compare 64-bit integers, and GCC 12 fails when it turns these masks into such.
+  if constexpr (std::is_same_v<T, double>) {
+    return Mask<T>(kRelation == kEqual     ? _mm_cmpeq_pd(a, b)
+                   : kRelation == kUnequal ? _mm_cmpneq_pd(a, b)
+                   : kRelation == kLess    ? _mm_cmplt_pd(a, b)
+                   : kRelation == kGreater ? _mm_cmpgt_pd(a, b)
+                                           : _mm_cmpge_pd(a, b));
+  }
+#endif
   if constexpr (kRelation == kEqual) return Mask<T>(a == b);
   if constexpr (kRelation == kUnequal) return Mask<T>(a != b);
   if constexpr (kRelation == kLess) return Mask<T>(a < b);

@@ -107,14 +107,20 @@ struct Ball {
       const F64 top = head + (tail + radius);
       return Rounded<double>(top, (top == head + (tail - radius)) & is_finite(top));
     }
-    const Wide center = two_sum(head, tail);
-    const F64 slack = padded(radius, center.head, (radius != 0.0) | (center.tail != 0.0));
-    const F64 top = round_to(format, center.head + slack);
-    const F64 bottom = round_to(format, center.head - slack);
-    return Rounded<double>(top, (bits_of(top) == bits_of(bottom)) & is_finite(top));
+    const Wide high = two_sum(head, tail + radius), low = two_sum(head, tail - radius);
+    const F64 top = round_to(format, to_odd(high)), bottom = round_to(format, to_odd(low));
+    return Rounded<double>(
+        top, (bits_of(top) == bits_of(bottom)) & is_finite(high.head) & is_finite(top));
   }
 
  private:
+  // The neighbour whose last bit is set, unless x is a double. It rounds to a float as x does.
+  JR_INLINE static F64 to_odd(Wide x) {
+    const U64 inward = (bits_of(x.head) ^ bits_of(x.tail)) >> 63;
+    return select(x.tail != 0.0, reinterpret<double>((bits_of(x.head) - inward) | uint64_t{1}),
+                  x.head);
+  }
+
   JR_INLINE static Ball pick(MaskOf<double> mask, const Ball& a, const Ball& b) {
     return {select(mask, a.head, b.head), select(mask, a.tail, b.tail), a.radius};
   }

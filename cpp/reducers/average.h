@@ -109,16 +109,41 @@ struct ExactAverage : WeightedSums<T, ExactSum> {
   JR_INLINE static Finished<T, 2> finish(const State& state, const Options& options,
                                          int live_lanes) {
     const Ball top = state.products.sum.ball(), bottom = state.weights.sum.ball();
-    const auto [value, certain] = top.divided_by(bottom).round(options.format);
     const auto is_zero = [](const Ball& x)
                              JR_LAMBDA { return (x.head == 0.0) & (x.radius == 0.0); };
     const auto undefined =
         is_nan(sizeof(T) == 4 ? top.head : state.products.count) | (is_zero(top) & is_zero(bottom));
-    Finished<T, 2> result{{cast<T>(select(undefined, F64(kNan), value))},
-                          mask_for<T>(certain | undefined)};
+    const auto known = mask_for<T>(undefined);
+    Rounded<T> mean = round_roughly(top, bottom, options.format);
+    if (!all_of(mean.certain | known)) mean = round_closely(top, bottom, options.format);
+    const Finished<T, 2> result{{select(known, Lanes<T>(Float<T>::kNan), mean.value)},
+                                mean.certain | known};
     if (options.results == 1) return result;
     const auto weight = ExactAverage::Weights::finish(state.weights, options, live_lanes);
     return {{result.values[0], weight.values[0]}, result.decided & weight.decided};
+  }
+
+ private:
+  JR_INLINE static Rounded<T> round_closely(const Ball& top, const Ball& bottom,
+                                            FloatFormat format) {
+    const auto [value, certain] = top.divided_by(bottom).round(format);
+    return Rounded<T>(cast<T>(value), mask_for<T>(certain));
+  }
+
+  // For floats, one division decides all but the ties.
+  JR_INLINE static Rounded<T> round_roughly(const Ball& top, const Ball& bottom,
+                                            FloatFormat format) {
+    if constexpr (sizeof(T) == 4) {
+      const F64 q = top.head / bottom.head + 0.0, size = magnitude(bottom.head);
+      const F64 spread =
+          multiply_add(magnitude(q), bottom.radius, top.radius) * reciprocal_bound(size);
+      const F64 slack =
+          select(bottom.radius * 4.0 < size, spread * 2.0 + magnitude(q) * 0x1p-51, kInfinity);
+      const auto [value, certain] = Interval{q - slack, q + slack}.round(format);
+      return Rounded<T>(value, certain & is_finite(value));
+    } else {
+      return Rounded<T>(F64(0), F64(0) != 0.0);
+    }
   }
 };
 

@@ -71,7 +71,7 @@ struct FixedDistance : DistanceReducer<T> {
   }
 };
 
-// No term is negative, so the error of each is a small share of the sum.
+// Ties are common among points that lie close together, so an exact difference widens no bound.
 template <class T>
 struct ExactDistance : DistanceReducer<T> {
   using SlowPath = FixedDistance<T>;
@@ -90,12 +90,20 @@ struct ExactDistance : DistanceReducer<T> {
     const F64 count = block.for_each([&](int i) JR_LAMBDA {
       const F64 x = block.wide(i, 0), y = block.wide(i, 0, kSecond);
       const F64 difference = subtract_up(x, y);
-      state.sum.add_product(difference, difference);
-      if constexpr (!kNarrow) {
+      if constexpr (kNarrow) {
+        const F64 opposite = subtract_up(y, x);
+        const F64 most = greater_of(difference, opposite), least = lesser_of(difference, opposite);
+        state.sum = {multiply_add_up(most, most, state.sum.upper),
+                     multiply_add_up(-least, least, state.sum.negated)};
+      } else {
         F64 large, small;
         order_by_magnitude(x, -y, large, small);
         const F64 lost = subtract_up(small, subtract_up(difference, large));
+        state.sum.add_product(difference, difference);
         state.sum.lost.add_product(difference, lost + lost);
+        // This covers the square of what was lost, and its own rounding.
+        const F64 slack = fused_up(magnitude(difference) * 0x1p-48, magnitude(lost), F64(0));
+        state.sum.lost.merge({slack, slack});
       }
     });
     state.count = state.count + count * options.elements_per_term;
@@ -113,12 +121,16 @@ struct ExactDistance : DistanceReducer<T> {
     if constexpr (kNarrow) {
       is_zero = mask_for<T>(enclosure.high == 0.0);
       undefined = mask_for<T>(is_nan(enclosure.high + degrees));
-      enclosure = {enclosure.low * (1 - 0x1p-49), enclosure.high * (1 + 0x1p-49)};
-      if (options.divide) enclosure = {enclosure.low / degrees, enclosure.high / degrees};
+      if (options.divide) {
+        const Interval ratio{enclosure.low / degrees, enclosure.high / degrees};
+        const F64 error = magnitude(fused(ratio.low, degrees, -enclosure.low)) +
+                          magnitude(fused(ratio.high, degrees, -enclosure.high));
+        const F64 slack = select(error > 0.0, ratio.high * 0x1p-51, 0.0);
+        enclosure = {ratio.low - slack, ratio.high + slack};
+      }
     } else {
       is_zero = (enclosure.head == 0.0) & (enclosure.radius == 0.0);
       undefined = is_nan(state.sum.head + degrees);
-      enclosure.radius = enclosure.radius + enclosure.head * 0x1p-100 + 0x1p-1020;
       if (options.divide) enclosure = enclosure.divided_by(degrees);
     }
     auto [value, certain] = (options.root ? enclosure.root() : enclosure).round(options.format);

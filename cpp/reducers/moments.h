@@ -168,11 +168,14 @@ struct ExactVariance : VarianceReducer<T> {
                                          int live_lanes) {
     const F64 n = state.terms.count, degrees = degrees_of_freedom(n, options);
     const Ball sum = state.terms.sum.ball();
-    const auto [scatter, is_zero] = scatter_of(sum, state.squares, n);
+    const auto [scatter, is_zero] = scatter_of<!kNarrow>(sum, state.squares, n);
     // A float's bounds show an infinite term, and a double's count does.
     const auto defined = is_finite(kNarrow ? sum.head : n) & (n > 0.0) & (degrees > 0.0);
     auto [value, certain] = round_quotient(scatter, n, degrees, options);
     const auto known = mask_for<T>(is_zero | !defined);
+    if constexpr (kNarrow) {
+      if (!all_of(certain | known)) settle_ties(state, degrees, options, value, certain);
+    }
     value = select(known, cast<T>(select(defined, F64(0), kNan)), value);
     const auto sized =
         with_unit_of_one<T>(value, certain | known, known, options, options.results > 4);
@@ -201,23 +204,36 @@ struct ExactVariance : VarianceReducer<T> {
     MaskOf<double> is_zero;
   };
 
-  // n Q - S^2.
+  // n Q - S^2. Its radius can be 0 only with kFindsExact.
+  template <bool kFindsExact>
   JR_INLINE static Scatter scatter_of(const Ball& s, const WideBounds& squares, F64 n) {
     const Wide product = two_product(n, squares.head), square = two_product(s.head, s.head);
-    const Wide difference = two_sum(product.head, -square.head);
-    const F64 lost = n * squares.lost.upper;
-    F64 tail = difference.tail + (product.tail - square.tail) + lost;
-    if constexpr (!kNarrow) tail = tail - s.head * s.tail * 2.0;
+    const Wide difference = two_sum(product.head, -square.head),
+               lost = two_product(n, squares.lost.upper);
+    const Wide cross = kNarrow ? Wide{} : two_product(s.head * -2.0, s.tail);
+    Wide tail{difference.tail, F64(0)};
+    const auto add = [&](F64 x) JR_LAMBDA {
+      const Wide step = two_sum(tail.head, x);
+      tail = {step.head, tail.tail + magnitude(step.tail)};
+    };
+    add(product.tail), add(-square.tail), add(lost.head);
+    if constexpr (!kNarrow) add(cross.head), add(-s.tail * s.tail);
     const F64 width = n * (squares.lost.upper + squares.lost.negated) +
                       (magnitude(s.head) * 2.0 + s.radius) * s.radius;
-    const F64 rounding = product.head * 0x1p-98 + magnitude(lost) * 0x1p-50;
-    const Wide center = two_sum(difference.head, tail);
-    const F64 radius = width * 2.0 + rounding + 0x1p-1000;
+    const Wide center = two_sum(difference.head, tail.head);
+    F64 radius = width * 2.0 + product.head * 0x1p-98 + magnitude(lost.head) * 0x1p-50 + 0x1p-1000;
+    if constexpr (kFindsExact) {
+      const F64 errors = width + tail.tail + magnitude(lost.tail) + magnitude(cross.tail) +
+                         magnitude(fused(s.tail, s.tail, -s.tail * s.tail));
+      const auto clear_of_underflow =
+          (magnitude(s.head) > 0x1p-300) & ((s.tail == 0.0) | (magnitude(s.tail) > 0x1p-400));
+      radius = select((errors == 0.0) & clear_of_underflow, F64(0), radius);
+    }
     // Terms that are not all equal differ by a last place of the largest, in n - 1 pairs or more.
     const F64 least = square.head * (n - 1.0) * (kNarrow ? 0x1p-49 : 0x1p-107);
     const auto all_equal = (center.head + radius * 2.0) * (n * n) < least;
     return {{center.head, center.tail, radius},
-            (all_equal & is_finite(least)) | (n == 1.0) |
+            (all_equal & is_finite(least)) | (n == 1.0) | ((center.head == 0.0) & (radius == 0.0)) |
                 ((squares.head == 0.0) & (squares.lost.upper == 0.0))};
   }
 
@@ -232,6 +248,22 @@ struct ExactVariance : VarianceReducer<T> {
       const Ball variance = scatter.divided_by(n).divided_by(degrees);
       return (options.root ? variance.root() : variance).round(options.format);
     }
+  }
+
+  // A result that is a tie is a double too, and no step on the way to it is rounded.
+  JR_OUTLINE static void settle_ties(const State& state, const F64& degrees, const Options& options,
+                                     F32& value, MaskOf<float>& certain) {
+    const F64 n = state.terms.count;
+    const Ball scatter = scatter_of<true>(state.terms.sum.ball(), state.squares, n).ball;
+    const Wide divisor = two_product(n, degrees);
+    const F64 variance = scatter.head / divisor.head, root = square_root(variance);
+    const F64 errors = scatter.radius + magnitude(scatter.tail) + magnitude(divisor.tail) +
+                       magnitude(fused(variance, divisor.head, -scatter.head)) +
+                       (options.root ? magnitude(fused(root, root, -variance)) : F64(0));
+    const auto exact = mask_for<float>(errors == 0.0);
+    value =
+        select(exact, cast<float>(round_to(options.format, options.root ? root : variance)), value);
+    certain = certain | exact;
   }
 
   JR_INLINE static Rounded<double> round_residual(const Ball& sum, F64 n, F64 mean, F64 grid) {

@@ -46,7 +46,7 @@ struct Record {
     const int place = greater_of(size.exponent + (layout.wide ? 0 : 29) - layout.lowest(), 0);
     const int64_t mantissa = size.mantissa >> (place + layout.lowest() - size.exponent);
     if (layout.words_of(1) > 0) {
-      const int64_t term = x < 0 ? -mantissa : mantissa;
+      const int64_t sign = reinterpret<int64_t>(x) >> 63, term = (mantissa ^ sign) - sign;
       layout.wide ? add_at<Int128>(1, place, term) : add_at<int64_t>(1, place, term);
     }
     if (layout.words_of(2) > 0) {
@@ -115,7 +115,13 @@ struct Record {
   JR_INLINE void add_at(int power, int bit, int64_t value) const {
     Word* word = words + layout.start_of(power) + (bit >> 5);
     Word* const end = words + layout.start_of(power) + layout.words_of(power);
-    for (Carry carry = Carry{value} << (bit & 31); carry != 0 && word < end; carry >>= 32) {
+    Carry carry = Carry{value} << (bit & 31);
+    if constexpr (sizeof(Carry) == 8) {
+      // Whether a float reaches a second word cannot be predicted, and it never reaches the last.
+      const int64_t low = carry + word[0], high = (low >> 32) + word[1];
+      *word++ = low, *word++ = high, carry = high >> 32;
+    }
+    for (; carry != 0 && word < end; carry >>= 32) {
       carry += *word;
       *word++ = uint32_t(carry);
     }

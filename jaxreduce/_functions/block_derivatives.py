@@ -25,13 +25,12 @@ from jaxreduce._primitives.linear_map import linear_map
 @differentiable
 def reduce_blocks(
     groups: None, shared: Arrays, rows: Arrays, *, blocks: Blocks, op: str
-) -> dict[str, Array]:
-    return {f"{at:09}": x for at, x in enumerate(blocks.reduce(op, shared, rows))}
+) -> dict[int, Array]:
+    return dict(enumerate(blocks.reduce(op, shared, rows)))
 
 
 def reduced(blocks: Blocks, op: str, shared: Any, rows: Arrays) -> Arrays:
-    found = reduce_blocks(None, shared, rows, blocks=blocks, op=op)
-    return [found[key] for key in sorted(found)]
+    return list(reduce_blocks(None, shared, rows, blocks=blocks, op=op).values())
 
 
 def _statistics(
@@ -181,7 +180,7 @@ def _(
     groups: None, shared: Arrays, rows: Arrays, *changes: Any, blocks: Blocks, op: str
 ) -> tuple[Any, Any]:
     found = reduce_blocks(None, shared, rows, blocks=blocks, op=op)
-    keys, results = sorted(found), [found[key] for key in sorted(found)]
+    results = list(found.values())
     fixed, tree = jax.tree.flatten((shared, rows, _statistics(blocks, op, shared, rows, results)))
     # A tangent that is zero is None, and every shared array and every row has its place.
     of_shared, of_rows = (
@@ -195,6 +194,6 @@ def _(
     like = jax.make_jaxpr(tangent.forward)(fixed, moving).out_avals
     shares = linear_map(tangent.forward, tangent.backward, fixed, moving, like)
     return found, {
-        keys[at]: linear.total(share, (), devices=blocks.devices)
+        at: linear.total(share, (), devices=blocks.devices)
         for at, share in zip(floats, shares, strict=True)
     }

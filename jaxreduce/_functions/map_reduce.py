@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreduce import _compat
@@ -123,10 +124,11 @@ def map_reduce(
         raise ValueError(
             f"jr.{NAME}: `xs` has no rows, and `op` {op!r} has no identity. Pass at least one."
         )
-    shared, evaluate = _compat.opened(traced)
+    jaxpr, constants = _compat.with_constants_as_arguments(traced)
+    shared = [jnp.asarray(x) for x in constants]
 
     def function(shared: Arrays, block: Arrays) -> Arrays:
-        return jax.vmap(evaluate, (None, 0))(shared, block)
+        return jax.vmap(lambda row: jax.core.eval_jaxpr(jaxpr, (), *shared, *row))(block)
 
     stacked = _by_shard(rows)
     blocks = Blocks(

@@ -20,6 +20,7 @@ class Kernel:
     state_bytes: int
     slow_state_bytes: int  # 0 if it has no slow path
     positional: bool  # its result is a position among the terms
+    repeats: bool  # its bits depend on nothing but the terms
     unsigned: bool
     paired: bool  # it reads a complex number as one term
     divides: bool  # by the number of terms, less `ddof`
@@ -31,10 +32,23 @@ class Kernel:
         return self.name
 
 
+# Those that select, or that add integers on the way.
+_ANY_ORDER = (
+    "min",
+    "max",
+    "top_two",
+    "grid_logsumexp",
+    "grid_softmax",
+    "zipped_logsumexp",
+    "zipped_softmax",
+)
+
+
 def _read(record: dict[str, Any]) -> Kernel:
     record |= {field: np.dtype(record[field]) for field in ("term_dtype", "output_dtype")}
     record["outputs"] = tuple(record["outputs"].split())
-    return Kernel(**record)
+    is_exact = record["slow_state_bytes"] or not dtypes.is_inexact(record["output_dtype"])
+    return Kernel(**record, repeats=bool(is_exact) or record["operation"] in _ANY_ORDER)
 
 
 KERNELS = {kernel.name: kernel for kernel in map(_read, _cpu.kernels())}

@@ -5,9 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+
+from jaxreduce._primitives.linear import broadcast
 
 # From the fixed arrays and the linear ones to the results, or from their cotangents back.
 Map = Callable[[list[Array], list[Array]], list[Array]]
@@ -49,7 +51,7 @@ def _batch(axis: Any, values: Sequence[Array], dims: Sequence[int | None], **par
         return linear_map_p.bind(*values, **params), [None] * len(params["like"])
     fixed = params["fixed"]
     linear = [
-        lax.broadcast(x, (axis.size,)) if dim is None else jnp.moveaxis(x, dim, 0)
+        broadcast(x[None], (axis.size, *x.shape)) if dim is None else jnp.moveaxis(x, dim, 0)
         for x, dim in zip(values[fixed:], dims[fixed:], strict=True)
     ]
     forward, backward = (

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -28,9 +28,12 @@ class Reduction:
     It has no derivative unless it is linear. For all others, see `differentiable`.
     """
 
+    by_name: ClassVar[dict[str, "Reduction"]] = {}  # that of the primitive
+
     def __init__(self, name: str, stand_in: StandIn) -> None:
         self.stand_in = stand_in
         self.primitive = primitive = new_primitive(name)
+        Reduction.by_name[primitive.name] = self
         primitive.multiple_results = True
         primitive.def_abstract_eval(_result_avals)
         batching.fancy_primitive_batchers[primitive] = self._batch

@@ -35,7 +35,7 @@ def _bind(data: Array, ids: Array, segments: Any, **params: Any) -> list[Array]:
             f"jaxreduce: {data.shape[0]} rows into `num_segments`={segments}, counting any "
             f"vmap, are more than the {MAX_ROWS} allowed. Reduce them in pieces."
         )
-    operands = vary_alike(specs.shard_rows_alike(data, ids))
+    operands = vary_alike(specs.shard_rows_alike(data, ids), params["call"].devices)
     return segment_p.bind(*operands, segments=segments, **params)
 
 
@@ -59,9 +59,15 @@ def reduce_rows(
 
 
 def sum_rows(
-    data: Array, ids: Array, segments: Any, dtype: DType | None = None, said_sorted: bool = False
+    data: Array,
+    ids: Array,
+    segments: Any,
+    dtype: DType | None = None,
+    said_sorted: bool = False,
+    devices: tuple[Any, ...] = (),
 ) -> Array:
-    call = sum_call((0,), data.dtype if dtype is None else dtype)
+    """A sum that goes on over `devices` has no derivative."""
+    call = sum_call((0,), data.dtype if dtype is None else dtype, devices)
     return reduce_rows(sum_p, call, data, ids, segments, None, said_sorted)["value"]
 
 
@@ -98,7 +104,8 @@ def _lower(
         start = None if initial is None else jnp.asarray(initial)
         if platform is None:
             index = as_index(replicated(ids), segments)
-            return stand_ins.by_index(stand_in, call, replicated(data), index, start, segments)
+            found = stand_ins.by_index(stand_in, call, replicated(data), index, start, segments)
+            return lax.psum(found, call.devices) if call.devices else found
         operands = Operands(
             data, ids[:, None], initial=None if start is None else start[None, None]
         )
@@ -132,6 +139,11 @@ def _end_to_end(
 
 def _batch_reduction(axis: Any, values: Any, dims: Any, *, segments: Any, **params: Any) -> Any:
     run: Any = functools.partial(_bind, **params)
+    if axis.name in (call := params["call"]).devices:
+        data, ids = (_stacked(x, dim, axis.size) for x, dim in zip(values, dims, strict=True))
+        call = call._replace(devices=tuple(name for name in call.devices if name != axis.name))
+        results = run(data.reshape(ids.size, data.shape[2]), ids.ravel(), segments, call=call)
+        return results, [None] * len(results)
     if dims[0] is None and dims[1] is None:
         return run(*values, segments), [None] * len(params["call"].outputs)
     width = [size for d, size in enumerate(values[0].shape) if d != dims[0]][1]
@@ -159,7 +171,9 @@ def _transpose_sum(cotangents: Any, data: Any, ids: Array, **_: Any) -> list[Any
 segment_p = new_primitive("segment")
 segment_p.multiple_results = True
 segment_p.def_abstract_eval(
-    lambda data, ids, *, call, segments, **_: [_like(data, segments, d) for _, d in call.outputs]
+    lambda data, ids, *, call, segments, **_: [
+        _like(_compat.invariant_over(data, call.devices), segments, d) for _, d in call.outputs
+    ]
 )
 platforms.on_each_platform(segment_p, _lower)
 batching.fancy_primitive_batchers[segment_p] = _batch_reduction

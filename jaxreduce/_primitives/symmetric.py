@@ -99,11 +99,12 @@ def _batch(axis: Any, values: Sequence[Array], dims: Sequence[Any], *, linear_ma
     return _bind([*values[:first], *directions], linear_map._replace(mapped=mapped)), at
 
 
-def _lower(ctx: Any, *values: Any, linear_map: _Map) -> Any:
-    def run(*arrays: Array) -> list[Array]:
-        return [broadcast_with(linear_map.run(linear_map.rules.evaluate, arrays), arrays[-1])]
+def apply(*values: Array, linear_map: _Map) -> Array:
+    return broadcast_with(linear_map.run(linear_map.rules.evaluate, values), values[-1])
 
-    return _compat.lower_unchecked(run, ctx, values)
+
+def _lower(ctx: Any, *values: Any, linear_map: _Map) -> Any:
+    return _compat.lower_unchecked(lambda *v: [apply(*v, linear_map=linear_map)], ctx, values)
 
 
 symmetric_p = new_primitive("symmetric")

@@ -14,7 +14,7 @@ import jaxreduce as jr
 ROOT = Path(__file__).parents[2]
 
 # From the bottom up. Each may use itself and those before it.
-PYTHON = ["_cpu", "_compat", "_kernels", "_lowering", "_primitives", "_functions"]
+PYTHON = ["_cpu", "_compat", "_kernels", "_lowering", "_primitives", "_functions", "_rewrite"]
 REDUCERS = ["core", "lanes", "math", "reducers"]
 CHAINS = [
     ["core", "ffi"],

@@ -13,7 +13,7 @@ import oracle
 
 import jaxreduce as jr
 
-NOT_FUNCTIONS = {"Accumulator", "FallbackWarning", "export_checks"}
+NOT_FUNCTIONS = {"Accumulator", "FallbackWarning", "export_checks", "reproducible"}
 WEIGHTS = [2, 0.5, 3, 1]
 
 

@@ -45,7 +45,7 @@ class StrandGroup {
   JR_INLINE void assign(int live, int64_t adjacent, StrandAt strand_at) {
     const Strand first = strand_at(0);
     live_ = live, stride_ = first.stride, shortest_ = longest_ = first.length;
-    adjacent_ = adjacent >= live;
+    adjacent_ = adjacent >= live, whole_rows_ = false;
     for (int i = 0; i < live; ++i) {
       const Strand strand =
           i < adjacent ? Strand{first.offset + i, stride_, first.length} : strand_at(i);
@@ -58,14 +58,13 @@ class StrandGroup {
   // Strands of one length, each of which begins `pitch` elements after the one before.
   JR_INLINE void assign_evenly(int live, Strand first, int64_t pitch) {
     live_ = live, stride_ = first.stride, shortest_ = longest_ = first.length;
-    adjacent_ = pitch == 1;
+    adjacent_ = pitch == 1, whole_rows_ = live == kLanes && stride_ == 1 && pitch == first.length;
     for (int i = 0; i < kLanes; ++i)
       offsets_[i] = first.offset + i * pitch, lengths_[i] = first.length;
   }
 
   JR_INLINE int live() const { return live_; }
   JR_INLINE int64_t longest() const { return longest_; }
-  JR_INLINE bool adjacent() const { return adjacent_; }
 
   template <class Stored, class V>
   JR_OUTLINE void load(const char* data, int64_t first, int steps, V* to) const {
@@ -97,6 +96,13 @@ class StrandGroup {
               return reinterpret_cast<const char*>(rows[part * native::kCount<T> + i]);
             },
             steps, reinterpret_cast<char*>(&start->part[part]), stride_ * int64_t{sizeof(V)});
+      }
+    } else if (is_one_block(steps) && std::is_same_v<Stored, float>) {
+      if constexpr (std::is_same_v<Stored, float>) {
+        alignas(JR_VECTOR_BYTES) char rows[(kLeastRowSteps + 1) * sizeof(V)];
+        for (int i = 0; i <= steps; ++i)
+          (i < steps ? V::load(at(0, 0) + i * sizeof(V)) : V(0)).store(rows + i * sizeof(V));
+        RowTransposer{steps}(rows, to);
       }
     } else {
       char gathered[kMaxSteps][kLanes * sizeof(Stored)];
@@ -154,13 +160,26 @@ class StrandGroup {
   }
 
  private:
+  static constexpr int kLeastRowSteps = 12;
+
+  // Whether these steps are whole short rows that lie end to end.
+  JR_INLINE bool is_one_block(int steps) const { return whole_rows_ && steps == longest_; }
+
   JR_INLINE bool lie_in_rows(int64_t first, int steps) const {
-    return (stride_ == 1 || stride_ == -1) && steps >= 12 && first + steps <= shortest_;
+    return (stride_ == 1 || stride_ == -1) && steps >= kLeastRowSteps && first + steps <= shortest_;
   }
 
   template <class Visit>
   JR_INLINE void for_each_element(int64_t first, int steps, Visit visit) const {
     const int64_t stride = stride_;
+    if (live_ == kLanes && first + steps <= shortest_) {
+      for (int step = 0; step < steps; ++step) {
+        const int64_t row = (first + step) * stride;
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) visit(i, step, offsets_[i] + row);
+      }
+      return;
+    }
     for (int i = 0, live = live_; i < live; ++i) {
       const int count = lesser_of(lengths_[i] - first, int64_t{steps});
       int64_t offset = offsets_[i] + first * stride;
@@ -174,6 +193,7 @@ class StrandGroup {
   int64_t stride_, shortest_, longest_;
   int live_;
   bool adjacent_;
+  bool whole_rows_;
 };
 
 }  // namespace jaxreduce::inline JR_TARGET

@@ -1,0 +1,1 @@
+"""`reproducible`: runs a traced function again, with our reductions in the place of XLA's."""

@@ -1,0 +1,220 @@
+"""JAX's reductions, from ours. Each takes the type of its result, and the primitive's arguments.
+
+A sum also takes named axes, over which it sums in the same rounding.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxreduce._functions import contractions, extremes, sums
+from jaxreduce._kernels import dtypes
+from jaxreduce._kernels.labels import Result
+from jaxreduce._lowering import specs
+from jaxreduce._lowering.windows import Window
+from jaxreduce._primitives import segments
+from jaxreduce._primitives.contraction import contract
+from jaxreduce._primitives.running_sums import running_sums
+from jaxreduce._primitives.stand_ins import far_end
+from jaxreduce._rewrite.elementwise import in_its_dtype
+
+Names = tuple[Any, ...]
+
+
+def reduce_sum(out: Any, devices: Names, x: Array, *, axes: Sequence[int], **_: Any) -> Array:
+    return sums.sum(x, tuple(axes), axis_name=devices or None)
+
+
+def reduce_extreme(
+    name: str, out: Any, x: Array, initial: Any = None, *, axes: Sequence[int], **_: Any
+) -> Array:
+    """XLA's is exact too. But it draws the code before it into a library with another `exp`."""
+    start = far_end(name == "min", x.dtype) if initial is None and not x.size else initial
+    return getattr(extremes, name)(x, tuple(axes), initial=start)
+
+
+def _multiplied(out: Any, x: Array, y: Array, product: Any) -> Array:
+    (x, y), dtype = contractions.multiplicands((x, y), out.dtype)
+    found = product(x, y, dtype, tuple(out.sharding.spec))
+    return (found if dtypes.is_complex(out.dtype) else found.real).astype(out.dtype)
+
+
+def dot_general(
+    out: Any, devices: Names, x: Array, y: Array, *, dimension_numbers: Any, **_: Any
+) -> Array:
+    left, right, kept = contractions.dot_labels((x.ndim, y.ndim), dimension_numbers)
+    return _multiplied(
+        out,
+        x,
+        y,
+        lambda x, y, dtype, spec: contractions.product(
+            x, left, y, right, kept, dtype, spec, devices
+        ),
+    )
+
+
+def convolution(out: Any, devices: Names, x: Array, y: Array, **params: Any) -> Array:
+    return _multiplied(
+        out,
+        x,
+        y,
+        lambda x, y, dtype, spec: contractions.convolve(
+            x, y, out.shape, dtype, spec, devices, **params
+        ),
+    )
+
+
+def cumsum(out: Any, x: Array, *, axis: int, reverse: bool, **_: Any) -> Array:
+    return running_sums(x, axis, x.dtype, reverse)
+
+
+def window_sum(
+    out: Any,
+    x: Array,
+    *,
+    window_dimensions: Sequence[int],
+    window_strides: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    base_dilation: Sequence[int],
+    window_dilation: Sequence[int],
+    **_: Any,
+) -> Array:
+    """A convolution with ones."""
+    settings = zip(
+        window_dimensions, window_strides, window_dilation, base_dilation, padding, strict=True
+    )
+    windows = {
+        d: Window(
+            d, x.ndim + d, 2 * x.ndim + d, int(stride), int(dilation), int(spacing), int(widths[0])
+        )
+        for d, (size, stride, dilation, spacing, widths) in enumerate(settings)
+        if (size, stride, spacing, *widths) != (1, 1, 1, 0, 0)
+    }
+    ones = jnp.ones([window_dimensions[d] for d in windows], x.dtype)
+    kept = tuple(windows[d].output if d in windows else d for d in range(x.ndim))
+    result = Result(kept, tuple(map(int, out.shape)), out.dtype.name)
+    filters = tuple(w.filter for w in windows.values())
+    return contract(
+        x, tuple(range(x.ndim)), ones, filters, result, out.sharding.spec, [*windows.values()]
+    )
+
+
+def select_and_scatter_add(
+    out: Any,
+    source: Array,
+    x: Array,
+    *,
+    select_prim: Any,
+    window_dimensions: Sequence[int],
+    window_strides: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+) -> Array:
+    """The gradient of a pool: each window's cotangent goes to the first element that it selects."""
+    edge = far_end(select_prim is not lax.ge_p, x.dtype)
+    padded = lax.pad(x, edge, [(low, high, 0) for low, high in padding])
+    spans = [(n - 1) * stride + 1 for n, stride in zip(source.shape, window_strides, strict=True)]
+    places = list(np.ndindex(*window_dimensions))
+    first, *others = (
+        lax.slice(padded, at, np.add(at, spans).tolist(), window_strides) for at in places
+    )
+    best, chosen = first, jnp.zeros_like(source, np.int32)
+    for index, candidate in enumerate(others, 1):
+        stays = select_prim.bind(best, candidate)
+        best, chosen = jnp.where(stays, best, candidate), jnp.where(stays, chosen, index)
+
+    def share(index: int, at: Sequence[int]) -> Array:
+        sides = zip(at, padding, x.shape, spans, window_strides, strict=True)
+        widths = [
+            (a - low, n - span - a + low, stride - 1) for a, (low, _), n, span, stride in sides
+        ]
+        return lax.pad(jnp.where(chosen == index, source, 0), source.dtype.type(0), widths)
+
+    return sums.sum(jnp.stack([share(index, at) for index, at in enumerate(places)]), 0)
+
+
+def scatters_once(indices: Any, *, dimension_numbers: Any, unique_indices: bool, **_: Any) -> bool:
+    """Whether no element gets two updates."""
+    batch = dimension_numbers.scatter_indices_batching_dims
+    return unique_indices or all(n == 1 or d in batch for d, n in enumerate(indices.shape[:-1]))
+
+
+def scatter_add(
+    out: Any,
+    devices: Names,
+    x: Array,
+    indices: Array,
+    updates: Array,
+    *,
+    dimension_numbers: Any,
+    mode: Any,
+    **_: Any,
+) -> Array:
+    """The operand plus a segment sum. The dimensions that each update fills make its rows."""
+    numbers, index_rank = dimension_numbers, indices.ndim - 1
+    bare = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    windows = dict(
+        zip((d for d in range(x.ndim) if d not in bare), numbers.update_window_dims, strict=True)
+    )
+    starts = {d: at for at, d in enumerate(numbers.scatter_dims_to_operand_dims)}
+    batches = dict(
+        zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True)
+    )
+    filled = [d for d, u in windows.items() if d not in starts and updates.shape[u] == x.shape[d]]
+    placed = [d for d in range(x.ndim) if d not in filled]
+    partial = [d for d in placed if d in windows]
+    scattered = [u for u in range(updates.ndim) if u not in windows.values()]
+    updates = lax.transpose(updates, [*scattered, *(windows[d] for d in (*partial, *filled))])
+    rows = updates.shape[: index_rank + len(partial)]
+
+    def counting(axis: int) -> Array:
+        return lax.broadcasted_iota(
+            np.int32, [n if d == axis else 1 for d, n in enumerate(rows)], axis
+        )
+
+    ids, inside = jnp.zeros(rows, np.int32), jnp.ones(rows, bool)
+    for d in placed:
+        place = (
+            counting(batches[d])
+            if d in batches
+            else counting(index_rank + partial.index(d))
+            if d in partial
+            else 0
+        )
+        if d in starts:
+            start = lax.expand_dims(indices[..., starts[d]], range(index_rank, len(rows)))
+            last = x.shape[d] - (rows[index_rank + partial.index(d)] if d in partial else 1)
+            clipped = jnp.clip(start, 0, min(last, jnp.iinfo(start.dtype).max))
+            inside &= True if mode == lax.GatherScatterMode.CLIP else start == clipped
+            place += clipped.astype(np.int32)
+        ids = ids * x.shape[d] + place
+
+    updates, ids = specs.shard_rows_alike(updates, jnp.where(inside, ids, -1))
+    count, width = (math.prod(x.shape[d] for d in dims) for dims in (placed, filled))
+    total = segments.sum_rows(updates.reshape(ids.size, width), ids.ravel(), count, devices=devices)
+    total = total.reshape([x.shape[d] for d in (*placed, *filled)]).transpose(
+        np.argsort([*placed, *filled]).tolist()
+    )
+    x = sums.sum(x, (), axis_name=devices) if devices else x
+    return in_its_dtype(x + specs.shard_leading(total, specs.spec_of(x), [jax.typeof(x)]))
+
+
+def scatter_subtract(
+    out: Any, devices: Names, x: Array, indices: Array, updates: Array, **params: Any
+) -> Array:
+    return scatter_add(out, devices, x, indices, -updates, **params)
+
+
+def own_share(
+    total: Array, *, axis_name: Any, scatter_dimension: int, axis_size: int, tiled: bool, **_: Any
+) -> Array:
+    """What `psum_scatter` leaves to this device."""
+    length = total.shape[scatter_dimension] // axis_size
+    share = lax.dynamic_slice_in_dim(
+        total, lax.axis_index(axis_name) * length, length, scatter_dimension
+    )
+    return share if tiled else lax.squeeze(share, [scatter_dimension])

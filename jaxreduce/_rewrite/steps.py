@@ -1,0 +1,179 @@
+"""Walks a traced program, and hands each equation to its rule."""
+
+import dataclasses
+import functools
+import sysconfig
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+from jax.extend import core, source_info_util
+
+from jaxreduce import _compat
+from jaxreduce._kernels import dtypes
+from jaxreduce._lowering import specs
+from jaxreduce._rewrite.elementwise import opaque
+
+_LIBRARIES = (
+    *map(sysconfig.get_path, ("purelib", "stdlib")),
+    *(str(Path(f).parent) for f in (jax.__file__, _compat.__file__)),
+)
+
+
+class Refusal(Exception):
+    """A rule cannot vouch for the bits of its operation. It says why."""
+
+
+class LocalSum:
+    """A sum that is not yet traced, so that a `psum` of it can be made in the same rounding."""
+
+    def __init__(self, over: Callable[[tuple[Any, ...]], Array], units: int) -> None:
+        self.over = functools.cache(over)
+        self.units = units  # the axes of size 1 that it had at first, which a shard's batch may be
+
+
+class Note(NamedTuple):
+    outcome: str
+    operation: str
+    remark: str
+    within: tuple[Any, ...]  # the equation, and then those that hold it
+
+    def line(self) -> str:
+        """The innermost one that is the user's."""
+        tracebacks = [e.source_info.traceback for e in self.within if e.source_info.traceback]
+        frames = (frame for traceback in tracebacks for frame in traceback.frames)
+        own = (f for f in frames if not f.file_name.startswith(_LIBRARIES))
+        if frame := next(own, None):
+            return f"{frame.file_name}:{frame.line_num}"
+        return source_info_util.summarize(self.within[-1].source_info)
+
+
+@dataclasses.dataclass
+class Walk:
+    rule_for: Callable[["Step"], Callable[["Step"], Any]]
+    allow: frozenset[str]
+    notes: list[Note] = dataclasses.field(default_factory=list)
+
+    def run(self, jaxpr: Any, values: Sequence[Any], within: tuple[Any, ...] = ()) -> list[Any]:
+        constants, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+        names = [*jaxpr.constvars, *jaxpr.invars]
+        known = dict(zip(names, [*map(opaque, constants), *values], strict=True))
+
+        def read(name: Any) -> Any:
+            return opaque(name.val) if isinstance(name, core.Literal) else known[name]
+
+        for equation in jaxpr.eqns:
+            origin = equation.source_info
+            scope = source_info_util.current_name_stack() + origin.name_stack
+            with (
+                source_info_util.user_context(origin.traceback, name_stack=scope),
+                equation.ctx.manager,
+            ):
+                step = Step(self, equation, [*map(read, equation.invars)], (equation, *within))
+                found = self._apply(step)
+            known.update(
+                zip(equation.outvars, found if step.has_many_results else [found], strict=True)
+            )
+        return [*map(read, jaxpr.outvars)]
+
+    def run_to_arrays(
+        self, jaxpr: Any, values: Sequence[Any], within: tuple[Any, ...] = ()
+    ) -> list[Array]:
+        return _arrays(self.run(jaxpr, values, within))
+
+    def _apply(self, step: "Step") -> Any:
+        try:
+            return self.rule_for(step)(step)
+        except Refusal as refusal:
+            step.note("let through" if step.name in self.allow else "refused", str(refusal))
+        return step.bind(*step.arrays)
+
+
+def _arrays(values: Sequence[Any]) -> list[Array]:
+    return [x.over(()) if isinstance(x, LocalSum) else x for x in values]
+
+
+@dataclasses.dataclass
+class Step:
+    """One equation, with the values of its operands."""
+
+    walk: Walk
+    equation: Any
+    operands: list[Any]  # arrays, or local sums
+    within: tuple[Any, ...]
+
+    def __post_init__(self) -> None:
+        self.name, self.params = self.equation.primitive.name, self.equation.params
+        self.has_many_results = self.equation.primitive.multiple_results
+
+    @property
+    def arrays(self) -> list[Array]:
+        return _arrays(self.operands)
+
+    @property
+    def out(self) -> Any:
+        return self.equation.outvars[0].aval
+
+    def _floats(self) -> Iterator[Any]:
+        avals = (name.aval for name in (*self.equation.invars, *self.equation.outvars))
+        return (aval for aval in avals if hasattr(aval, "dtype") and dtypes.is_inexact(aval.dtype))
+
+    @property
+    def has_floats(self) -> bool:
+        return any(True for _ in self._floats())
+
+    @property
+    def is_complex(self) -> bool:
+        return any(dtypes.is_complex(aval.dtype) for aval in self._floats())
+
+    @property
+    def is_unreduced(self) -> bool:
+        return any(
+            aval.sharding.spec.unreduced or _compat.manual_type(aval).unreduced
+            for aval in self._floats()
+        )
+
+    def note(self, outcome: str, remark: str = "") -> None:
+        self.walk.notes.append(Note(outcome, self.name, remark, self.within))
+
+    def bind(self, *values: Any, **changes: Any) -> Any:
+        """The equation's own primitive."""
+        primitive = self.equation.primitive
+        return primitive.bind(*values, **primitive.get_bind_params(self.params | changes))
+
+    def in_context(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """For a function that may be called while a later equation is traced."""
+
+        def run(*values: Any) -> Any:
+            with self.equation.ctx.manager:
+                return function(*values)
+
+        return run
+
+    def typed(self, x: Array, at: int = 0) -> Array:
+        """With the sharding and the weak type of a result."""
+        aval = self.equation.outvars[at].aval
+        x = specs.shard_leading(x, tuple(aval.sharding.spec), [aval])
+        return _compat.weakly_typed(x) if aval.weak_type else x
+
+    def run(self, jaxpr: Any, values: Sequence[Any]) -> list[Any]:
+        return self.walk.run(jaxpr, values, self.within)
+
+    def run_to_arrays(self, jaxpr: Any, values: Sequence[Any]) -> list[Array]:
+        return self.walk.run_to_arrays(jaxpr, values, self.within)
+
+    def rewritten_params(self) -> dict[str, Any]:
+        """Each program among them, rewritten with the same signature."""
+
+        def rewritten(value: Any) -> Any:
+            if type(value) is tuple:
+                return tuple(map(rewritten, value))
+            if not hasattr(value, "eqns"):
+                return value
+            types = [name.aval for name in getattr(value, "jaxpr", value).invars]
+            traced = jax.make_jaxpr(lambda *values: self.run_to_arrays(value, values))(*types)
+            return traced if hasattr(value, "consts") else traced.jaxpr
+
+        return {name: rewritten(value) for name, value in self.params.items()}

@@ -1,0 +1,255 @@
+"""What `reproducible` replaces, what it refuses, and how it composes."""
+
+import json
+import re
+
+import catalogue
+import data
+import jax
+import jax.numpy as jnp
+import numpy as np
+import processes
+import pytest
+from flax import nnx
+from jax import P, lax
+from jax.sharding import AxisType
+from meshes import make_mesh
+from numpy.testing import assert_allclose, assert_array_equal
+from oracle import assert_same_bits
+
+import jaxreduce as jr
+
+X = np.float32([3e8, 1, -3e8])  # XLA's sum of it is 0
+
+
+def exactly(function, *arguments, **options):
+    return jax.jit(jr.reproducible(function, **options))(*arguments)
+
+
+@jax.custom_vjp
+def summed(x):
+    return x.sum()
+
+
+summed.defvjp(lambda x: (x.sum(), x), lambda x, g: (jnp.full_like(x, (g * x).sum() * 5),))
+
+WAYS_TO_SUM = {
+    "sum": jnp.sum,
+    "reduce": lambda x: lax.reduce(x[1:], x[0], lambda a, b: b + a, (0,)),
+    "dot": lambda x: x @ jnp.ones(3),
+    "complex": lambda x: ((x * 1j) @ jnp.ones(3)).imag,
+    "convolution": lambda x: jnp.convolve(x, jnp.ones(3), "valid")[0],
+    "scatter": lambda x: jnp.zeros(2).at[jnp.ones(3, int)].add(x)[1],
+    "subtracting": lambda x: jnp.zeros(2).at[jnp.ones(3, int)].subtract(-x)[1],
+    "cumsum": lambda x: jnp.cumsum(x)[-1],
+    "window": lambda x: lax.reduce_window(x, 0.0, lax.add, (3,), (1,), "VALID")[0],
+    "general window": lambda x: lax.reduce_window(
+        x, x[1] - 1, lambda a, b: a + b, (3,), (1,), "VALID"
+    )[0],
+    "pool": lambda x: jax.vjp(
+        lambda v: lax.reduce_window(v, -np.inf, lax.max, (3,), (1,), "SAME"), -(x * x)
+    )[1](x)[0][1],
+    "broadcast": lambda x: jax.grad(lambda b: jnp.sum(b * x))(0.0),
+    "psum": lambda x: jax.vmap(lambda v: lax.psum(v, "i"), axis_name="i")(x)[0],
+    "jit": jax.jit(jnp.sum),
+    "donating jit": jax.jit(lambda x: x * 0 + x.sum(), donate_argnums=0),
+    "scan": lambda x: lax.scan(lambda c, v: (c + v.sum(), None), 0.0, x[None])[0],
+    "while": lambda x: lax.while_loop(lambda c: c < x.sum(), lambda c: c + x.sum(), 0.0),
+    "cond": lambda x: lax.cond(x[1] > 0, jnp.sum, jnp.max, x),
+    "remat": jax.checkpoint(jnp.sum),
+    "custom_vjp": summed,
+    "its rule": lambda x: jax.grad(summed)(x)[0] / 5,
+    "solve": lambda x: lax.custom_linear_solve(lambda v: v, x, lambda _, b: b * 0 + b.sum())[0],
+    "ref": lambda x: jax.new_ref(x)[...].sum(),
+    "ours": jr.sum,
+    "nested": jr.reproducible(jnp.sum),
+}
+
+
+@pytest.mark.parametrize("name", WAYS_TO_SUM)
+def test_every_way_to_sum_is_exact(name):
+    assert_array_equal(exactly(WAYS_TO_SUM[name], X), 1)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_collectives(check_vma):
+    def run(v):
+        return (
+            lax.psum(v[0], "a")[None] + 0 * v,
+            lax.pmean(v * 4, "a") + 0 * v,
+            lax.psum_scatter(jnp.tile(v, 4), "a", tiled=True),
+        )
+
+    spread = jax.shard_map(
+        run,
+        mesh=make_mesh((4,), AxisType.Auto),
+        in_specs=P("a"),
+        out_specs=P("a"),
+        check_vma=check_vma,
+    )
+    assert_array_equal(exactly(spread, np.append(X, np.float32(0))), np.ones((3, 4)))
+
+
+IDS = np.int32([[2, 0, 2], [5, -1, 2]])
+WINDOWS = lax.GatherDimensionNumbers((1, 2), (), (1,))
+LINEAR = {
+    "rows": lambda x: x[IDS],
+    "clipped": lambda x: x.at[:, IDS].get(mode="clip"),
+    "dropped": lambda x: x.at[IDS, :, IDS[::-1]].get(mode="fill", fill_value=0),
+    "along an axis": lambda x: jnp.take_along_axis(x, IDS[None, :, :1].repeat(4, 0) % 3, 1),
+    "windows": lambda x: lax.gather(
+        x[0], IDS.reshape(6, 1), WINDOWS, (3, 2), mode="fill", fill_value=0
+    ),
+    "part of a row": lambda x: x[IDS % 4, 1:3],
+    "mapped": lambda x: jax.vmap(lambda v, i: v[i], (2, 1))(x, IDS[[0, 1, 0]][:, [0, 1, 2, 0]]),
+    "average pool": lambda x: lax.reduce_window(x, 0.0, lax.add, (2, 3, 1), (1, 2, 1), "SAME"),
+    "dilated pool": lambda x: lax.reduce_window(
+        x, 0.0, lax.add, (2, 1, 2), (1, 1, 2), "VALID", (1, 2, 1), (2, 1, 1)
+    ),
+    "max pool": lambda x: lax.reduce_window(x, -np.inf, lax.max, (3, 2, 1), (2, 1, 1), "SAME"),
+    "min pool": lambda x: lax.reduce_window(x, np.inf, lax.min, (1, 2, 3), (1, 1, 1), "VALID"),
+    "reversed sums": lambda x: lax.cumsum(x, 1, reverse=True) + x.max((0, 1)),
+    "per example": lambda x: jax.vmap(
+        jax.grad(lambda w, v: (lax.conv(v[None], w, (1,), "SAME") ** 2).sum()), (None, 0)
+    )(x[:2, :, :3], x),
+}
+
+
+@pytest.mark.parametrize("name", LINEAR)
+def test_small_whole_numbers_give_what_jax_gives(name):
+    def both_ways(x):
+        y, pull_back = jax.vjp(LINEAR[name], x)
+        return y, pull_back(data.of_any_dtype(y.shape, y.dtype, 1))
+
+    x = data.of_any_dtype((4, 5, 4), np.float32)
+    jax.tree.map(assert_array_equal, exactly(both_ways, x), jax.jit(both_ways)(x))
+
+
+def test_it_takes_and_returns_what_the_function_does(capsys):
+    def function(tree, count, *, mode):
+        jax.debug.print("{}", tree["x"].sum())
+        return {
+            "y": tree["x"][:count],
+            "mode": mode,
+            "weak": jnp.sum(jnp.asarray(2.0)) * jnp.exp(1.0),
+            "none": None,
+        }
+
+    found = jax.block_until_ready(jr.reproducible(function)({"x": jnp.asarray(X)}, 2, mode="fast"))
+    jax.effects_barrier()
+    assert capsys.readouterr().out == "1.0\n"
+    assert (found["y"].shape, found["mode"], found["none"]) == ((2,), "fast", None)
+    assert jax.typeof(found["weak"]) == jax.typeof(function({"x": X}, 2, mode="")["weak"])
+    assert jax.typeof(exactly(lambda x: jnp.exp(x) / 3, 2.0)).weak_type
+
+
+def test_derivatives_from_outside_follow_custom_rules_and_are_exact():
+    assert jax.grad(jr.reproducible(jax.nn.relu))(jnp.float32(0)) == 0
+    assert_array_equal(jax.grad(jr.reproducible(summed))(jnp.asarray(X)), [5] * 3)
+    f = jr.reproducible(lambda w, x: jnp.sum(w**3 * x))
+    assert jax.jit(jax.grad(f))(1.0, X) == 3
+    assert jax.jit(jax.jacfwd(f))(1.0, X) == 3
+    assert jax.jit(jax.hessian(f))(1.0, X) == 6
+    assert jax.jit(jax.grad(jax.grad(f)))(1.0, X) == 6
+    assert jax.grad(lambda w: jr.reproducible(lambda: jnp.sum(w * X))())(1.0) == 1
+    assert jax.grad(lambda w: jax.vmap(f, (None, 0))(w, X[:, None]).sum())(1.0) == 3
+    assert_array_equal(jax.vmap(jax.grad(f), (0, None))(jnp.float32([1, 2]), X), [3, 12])
+
+
+def test_a_derivative_that_cannot_come_from_outside_says_so():
+    with pytest.raises(NotImplementedError, match="Move the derivative inside"):
+        jax.grad(jr.reproducible(WAYS_TO_SUM["ref"]))(X)
+
+
+def test_both_orders_of_grad_agree():
+    def loss(w, x):
+        return jax.nn.logsumexp(jnp.tanh(x @ w) / 3, 1).mean(), jnp.argmax(x)
+
+    w, x = data.normal((9, 5)), data.normal((33, 9), seed=1)
+    inside = exactly(jax.grad(loss, has_aux=True), w, x)
+    jax.tree.map(
+        assert_same_bits, jax.jit(jax.grad(jr.reproducible(loss), has_aux=True))(w, x), inside
+    )
+
+
+def test_our_own_functions_pass():
+    cases = [c for c in catalogue.DIFFERENTIABLE if "prod" not in c.name]
+
+    def loss(x):
+        return sum(jnp.tanh(v).sum() for case in cases for v in jax.tree.leaves(case(x)))
+
+    x = data.normal((3, 4))
+    found, expected = exactly(jax.grad(loss), x), jax.jit(jax.grad(loss))(x)
+    assert_allclose(found, expected, 1e-5, 1e-5)
+
+
+REFUSED = {
+    "fft": lambda x: jnp.fft.fft(x).real,
+    "cholesky": lambda x: jnp.linalg.cholesky(jnp.diag(x * x), symmetrize_input=False),
+    "reduce_prod": lambda x: lax.cond(True, jnp.prod, jnp.sum, x),
+    "reduce": lambda x: lax.reduce(x, 0.0, lambda a, b: a + 2 * b, (0,)),
+    "exp": lambda x: jnp.exp(1j / 3e8 * x),
+    "pure_callback": lambda x: jax.pure_callback(
+        np.negative, jax.ShapeDtypeStruct((3,), x.dtype), x
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_cannot_be_vouched_for_is_refused(name):
+    line = REFUSED[name].__code__.co_firstlineno
+    with pytest.raises(
+        NotImplementedError, match=f"`{name}` at .*test_reproducible.py:{line} .*allow="
+    ):
+        jax.eval_shape(jr.reproducible(REFUSED[name]), X)
+    if name != "reduce_prod":
+        assert_allclose(exactly(REFUSED[name], X, allow=name), jax.jit(REFUSED[name])(X), 1e-5)
+
+
+def test_a_primitive_that_is_new_is_refused():
+    new = jax.extend.core.Primitive("reduce_median")
+    new.def_abstract_eval(lambda aval: aval)
+    with pytest.raises(NotImplementedError, match="`reduce_median`"):
+        jax.eval_shape(jr.reproducible(new.bind), X)
+
+
+def test_a_module_that_changes_in_place_never_loses_the_change():
+    norm, x = nnx.BatchNorm(1, rngs=nnx.Rngs(0)), jnp.ones((4, 1))
+    with pytest.raises(ValueError, match="changes its argument .*mean.* in place"):
+        jr.reproducible(lambda norm: norm(x))(norm)
+    with pytest.raises(Exception, match="different trace level"):
+        jr.reproducible(lambda: norm(x))()
+    assert norm.mean[...] == 0 < jr.reproducible(lambda norm: (norm(x), norm))(norm)[1].mean[...]
+
+
+def test_the_report(capsys):
+    def step(x):
+        total = x.sum() + x.sum() + jnp.fft.fft(x).real[0] + x.prod()
+        return lax.pmean(total, "i")
+
+    jax.vmap(jr.reproducible(step, allow=["fft"]).report, axis_name="i")(jnp.ones((2, 3)))
+    line = step.__code__.co_firstlineno + 1
+    found = re.findall(
+        r"(\w[a-z ]+?) +(\d+) × (\w+) .*\.py:(\d+)(: each device)?", capsys.readouterr().out
+    )
+    assert found == [
+        ("let through", "1", "fft", f"{line}", ""),
+        ("refused", "1", "reduce_prod", f"{line}", ""),
+        ("replaced", "1", "psum", f"{line + 1}", ": each device"),
+        ("replaced", "2", "reduce_sum", f"{line}", ""),
+    ]
+
+
+def test_random_programs_give_a_row_the_same_bits_in_any_batch():
+    """With XLA's optimisations on, as users have them. The plain programs show that it can fail."""
+    ours, plain = json.loads(
+        processes.run("import random_programs; random_programs.main()", XLA_FLAGS="")
+    )
+    assert ours == []
+    assert plain
+
+
+def test_functions_have_the_same_bits_in_every_shape():
+    assert (
+        processes.run("import random_programs; random_programs.functions()", XLA_FLAGS="") == "[]"
+    )
