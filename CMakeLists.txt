@@ -33,6 +33,7 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cpp/core/registry
 
 # Error-free transformations break if the compiler fuses operations or assumes a rounding mode.
 set(HOST_FLAGS -ffp-contract=off -frounding-math -fno-math-errno -fno-trapping-math -Wall -Wextra -Wno-psabi
+    $<$<CXX_COMPILER_ID:Clang,AppleClang>:-Wno-bitwise-instead-of-logical>  # a lane's mask may be a bool
     $<$<BOOL:${JAXREDUCE_WERROR}>:-Werror>)
 add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE . cpp)

@@ -85,7 +85,9 @@ def any_order(size: int, peers: bool) -> Iterator[Cell]:
 
     def prepare(name: str, dtype: Any, layout: str) -> Contest:
         shape, axis = place(layout, size, dtype)
-        arrays = [normal(shape, dtype, 1 + at) for at in range(1 + (name == "squared_distance"))]
+        arrays = [
+            normal(shape, dtype, 1, 1 - at / 0.7) for at in range(1 + (name == "squared_distance"))
+        ]
         axes = tuple(np.atleast_1d(axis).tolist())
         close = call.Call(
             catalogue.find(name, jnp.dtype(dtype)), axes, (("value", jnp.dtype(dtype)),)

@@ -42,7 +42,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT JAXREDUCE_BASELINE_ONLY
   add_vector_code(avx512 64 "${all_units}" ${avx2} -mavx512f -mavx512vl -mavx512bw -mavx512dq)
 endif()
 
-add_executable(stress EXCLUDE_FROM_ALL ../tests/backends/native/stress.cc)
+add_executable(stress EXCLUDE_FROM_ALL ../tests/backends/native/stress.cc ../tests/backends/native/sequences.cc)
 target_link_libraries(stress PRIVATE cpu)
 
 # It keeps its symbols, for profilers and for a test of which function has which instructions.

@@ -1,6 +1,7 @@
 """Trains one model on 1, 2 and 8 devices, as far as there are so many.
 
-With our sum the weights agree to the last bit.
+Each device adds the gradients of its microbatches to one accumulator, so the weights agree to the
+last bit.
 """
 
 import zlib
@@ -30,20 +31,24 @@ def gradient(weights: list[Array], batch: tuple[Array, Array]) -> list[Array]:
     return lax.optimization_barrier(jax.grad(loss)(*arguments))
 
 
-def our_mean(gradients: Array) -> Array:
-    return jr.mean(gradients, 0, axis_name="devices")
+def our_mean(weights: list[Array], microbatches: Any) -> list[Array]:
+    def add(total: jr.Accumulator, batch: Any) -> tuple[jr.Accumulator, None]:
+        return total.add(gradient(weights, batch)), None
+
+    total, _ = lax.scan(add, jr.Accumulator.zeros_like(weights, "mean"), microbatches)
+    return total.result(axis_name="devices")
 
 
-def plain_mean(gradients: Array) -> Array:
-    return lax.pmean(jnp.mean(gradients, 0), "devices")
+def plain_mean(weights: list[Array], microbatches: Any) -> list[Array]:
+    gradients = lax.map(lambda batch: gradient(weights, batch), microbatches)
+    return lax.pmean([each.mean(0) for each in gradients], "devices")
 
 
-def train(devices: int, mean: Callable[[Array], Array]) -> int:
+def train(devices: int, mean: Callable[..., list[Array]]) -> int:
     def step(weights: list[Array], microbatches: Any) -> list[Array]:
         # Without the cast, grad would sum over the devices itself, with XLA's psum.
-        local = lax.pcast(weights, "devices", to="varying")
-        gradients = lax.map(lambda batch: gradient(local, batch), microbatches)
-        return jax.tree.map(lambda w, g: w - 0.125 * mean(g), weights, gradients)
+        gradients = mean(lax.pcast(weights, "devices", to="varying"), microbatches)
+        return jax.tree.map(lambda w, g: w - 0.125 * g, weights, gradients)
 
     mesh = Mesh(np.array(jax.devices()[:devices]), ("devices",))
     whole, split = PartitionSpec(), PartitionSpec("devices")

@@ -1,5 +1,8 @@
 """Correctly rounded, reproducible and fast reductions for JAX, with jax.numpy's signatures."""
 
+import importlib.metadata
+
+from jaxreduce import _reference
 from jaxreduce._functions.accumulator import Accumulator
 from jaxreduce._functions.average import average
 from jaxreduce._functions.contractions import conv_general_dilated, dot_general, matmul
@@ -56,6 +59,7 @@ from jaxreduce._functions.variance import mean_var, nanstd, nanvar, standardize,
 from jaxreduce._kernels.backend import FallbackWarning, export_checks
 from jaxreduce._rewrite.reproducible import reproducible
 
+__version__ = importlib.metadata.version("jaxreduce")
 __all__ = [
     "Accumulator",
     "FallbackWarning",
@@ -135,3 +139,5 @@ __all__ = [
     "vecdot",
     "vector_norm",
 ]
+
+_reference.complete_docstrings(globals())

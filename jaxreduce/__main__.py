@@ -1,6 +1,5 @@
 """`python -m jaxreduce` says what is installed, and checks that it works."""
 
-import importlib.metadata
 import sys
 
 import jax
@@ -34,7 +33,7 @@ def main() -> int:
         cuda = "in use" if jax.default_backend() == "gpu" else "built, but JAX sees no GPU"
     failed, available = _failed_checks(), ", ".join(_cpu.available_instruction_sets())
     report = {
-        "jaxreduce": importlib.metadata.version("jaxreduce"),
+        "jaxreduce": jr.__version__,
         "jax": f"{jax.__version__}, on {jax.devices()[0].device_kind}",
         "jaxlib": f"{jaxlib.version.__version__} (built with {_cpu.JAXLIB_VERSION})",
         "instruction set": f"{_cpu.instruction_set()} (of {available})",

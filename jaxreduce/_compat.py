@@ -85,7 +85,13 @@ def lower_unchecked(function: Callable[..., Any], ctx: Any, values: Sequence[Any
     lower = mlir.lower_fun(function, multiple_results=True)
     if not any(varying(aval) for aval in ctx.avals_in):
         return lower(ctx, *values)
-    from jax._src.config import _check_vma
+    try:
+        from jax._src.config import _check_vma
+    except ImportError as error:
+        raise NotImplementedError(
+            f"jaxreduce cannot run under shard_map's type checks with jax {jax.__version__}. Pass "
+            "check_vma=False to shard_map, or upgrade jaxreduce."
+        ) from error
 
     plain = ctx.replace(
         avals_in=[invariant_over(aval, tuple(varying(aval))) for aval in ctx.avals_in],

@@ -6,17 +6,9 @@
 namespace jaxreduce::inline JR_TARGET {
 
 JR_INLINE double read_float(const char* data, DType dtype, int64_t index) {
-  const auto read = [&]<class T>(T value) JR_LAMBDA {
-#ifdef __CUDA_ARCH__
-    return value = reinterpret_cast<const T*>(data)[index];
-#else
-    memcpy(&value, data + index * sizeof value, sizeof value);
-    return value;
-#endif
-  };
-  if (dtype == DType::kF32) return read(float{});
-  if (dtype == DType::kF64) return read(double{});
-  const U32 bits(read(uint16_t{}));
+  if (dtype == DType::kF32) return reinterpret_cast<const float*>(data)[index];
+  if (dtype == DType::kF64) return reinterpret_cast<const double*>(data)[index];
+  const U32 bits(reinterpret_cast<const uint16_t*>(data)[index]);
   return lane(
       dtype == DType::kF16 ? from_bits(Tag<Float16>{}, bits) : from_bits(Tag<BFloat16>{}, bits), 0);
 }

@@ -117,10 +117,10 @@ struct ExactAverage : WeightedSums<T, ExactSum> {
     Rounded<T> mean = round_roughly(top, bottom, options.format);
     if (!all_of(mean.certain | known)) mean = round_closely(top, bottom, options.format);
     const Finished<T, 2> result{{select(known, Lanes<T>(Float<T>::kNan), mean.value)},
-                                mean.certain | known};
+                                MaskOf<T>(mean.certain | known)};
     if (options.results == 1) return result;
     const auto weight = ExactAverage::Weights::finish(state.weights, options, live_lanes);
-    return {{result.values[0], weight.values[0]}, result.decided & weight.decided};
+    return {{result.values[0], weight.values[0]}, MaskOf<T>(result.decided & weight.decided)};
   }
 
  private:

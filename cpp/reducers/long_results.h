@@ -40,7 +40,7 @@ JR_INLINE Finished<T, 3> with_unit_of_one(Lanes<T> value, MaskOf<T> certain, Mas
                                           const Options& options, bool wants_unit) {
   if (!wants_unit) return {{value}, certain};
   const auto unit = cast<T>(unit_of_result(cast<double>(value), options.format));
-  return {{value, value, unit}, certain & ((unit == T(1)) | is_zero)};
+  return {{value, value, unit}, MaskOf<T>(certain & ((unit == T(1)) | is_zero))};
 }
 
 // A mask for lanes of T, from one for doubles.

@@ -185,7 +185,7 @@ struct ExactVariance : VarianceReducer<T> {
     const auto mean =
         Sum::finish(state.terms, {.divide = true, .format = options.format}, live_lanes);
     result = {{value, cast<T>(degrees), mean.values[0], Lanes<T>(0), value, sized.values[2]},
-              sized.decided & mean.decided};
+              MaskOf<T>(sized.decided & mean.decided)};
     // An infinite term hides the count of doubles, which the degrees need.
     if constexpr (!kNarrow) result.decided = result.decided & is_finite(n);
     if (options.results <= 3) return result;
@@ -232,9 +232,10 @@ struct ExactVariance : VarianceReducer<T> {
     // Terms that are not all equal differ by a last place of the largest, in n - 1 pairs or more.
     const F64 least = square.head * (n - 1.0) * (kNarrow ? 0x1p-49 : 0x1p-107);
     const auto all_equal = (center.head + radius * 2.0) * (n * n) < least;
-    return {{center.head, center.tail, radius},
-            (all_equal & is_finite(least)) | (n == 1.0) | ((center.head == 0.0) & (radius == 0.0)) |
-                ((squares.head == 0.0) & (squares.lost.upper == 0.0))};
+    const auto all_zero = (squares.head == 0.0) & (squares.lost.upper == 0.0);
+    const MaskOf<double> is_zero = (all_equal & is_finite(least)) | all_zero | (n == 1.0) |
+                                   ((center.head == 0.0) & (radius == 0.0));
+    return {{center.head, center.tail, radius}, is_zero};
   }
 
   JR_INLINE static Rounded<T> round_quotient(const Ball& scatter, F64 n, F64 degrees,

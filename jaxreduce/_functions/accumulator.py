@@ -21,10 +21,11 @@ class Accumulator:
     carry it. Its result has the bits of the one-shot function on all the terms, however they were
     chunked, ordered or spread over devices. So do its own leaves.
 
-    >>> acc = jr.Accumulator.zeros_like(jnp.float32(0))
-    >>> acc = acc.add(jnp.array([3e8, 1.0]), axis=0).add(-3e8)
-    >>> print(acc.result())
-    1.0
+    Examples:
+        >>> acc = jr.Accumulator.zeros_like(jnp.float32(0))
+        >>> acc = acc.add(jnp.array([3e8, 1.0]), axis=0).add(-3e8)
+        >>> print(acc.result())
+        1.0
     """
 
     tallies: Any

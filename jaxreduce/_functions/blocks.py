@@ -67,7 +67,7 @@ class Blocks:
     def _odd_rows(self, rows: Arrays) -> int:
         return len(rows[0]) - max(len(rows[0]) - 1, 0) // self.size * self.size
 
-    def _block(self, rows: Arrays, start: Array) -> Arrays:
+    def _block(self, rows: Arrays, start: Array | int) -> Arrays:
         return [
             lax.dynamic_slice_in_dim(x, start, self.size, allow_negative_indices=False)
             for x in rows

@@ -78,8 +78,8 @@ def logmeanexp(
 ) -> Array:
     """`jax.nn.logmeanexp`: `logsumexp`, less the logarithm of the number of terms.
 
-    >>> print(jr.logmeanexp(jnp.array([1000.0, 1000.0])))
-    1000.0
+    >>> print(f"{jr.logmeanexp(jnp.array([1000.0, 1000.0])):.2f}")
+    1000.00
     """
     groups, (a,) = arguments.operands(
         "logmeanexp", axis, where, x=arguments.array("logmeanexp", x, "x")

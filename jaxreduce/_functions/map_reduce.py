@@ -101,9 +101,16 @@ def map_reduce(
         batch_size: The rows in a block. By default a block fits in cache.
         axis_name: Axes of a `shard_map`, `pmap` or `vmap` to reduce over in the same rounding.
 
-    >>> x = jnp.array([0.0, 1.0, 3.0])
-    >>> print(jr.map_reduce(lambda point: abs(point - x), x, axis=None))
-    12.0
+    Returns:
+        A pytree like the result of `f`, without the reduced axes.
+
+    Promise:
+        It is that of the function that `op` names, for the values that `f` gave.
+
+    Examples:
+        >>> x = jnp.array([0.0, 1.0, 3.0])
+        >>> print(jr.map_reduce(lambda point: abs(point - x), x, axis=None))
+        12.0
     """
     if not isinstance(op, str) or op not in OPS:
         raise ValueError(f"jr.{NAME}: `op` is {op!r}. Pass one of {', '.join(OPS)}.")

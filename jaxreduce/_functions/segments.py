@@ -30,9 +30,8 @@ def segment_sum(
 ) -> Array:
     """`jax.ops.segment_sum`, rounded once, so its bits do not depend on the order of the rows.
 
-    Rows whose id is negative or too large are dropped, unless `mode` is "clip". The ids are always
-    checked, so `indices_are_sorted`, `unique_indices` and `bucket_size` change no result. On a GPU,
-    `indices_are_sorted=True` saves a sort if it is true, and is slow if not. Booleans are counted.
+    Booleans are counted. With `weights`, the products are exact too. A mask or weights with the
+    shape of the ids apply to whole rows, and any others must have the rank of the data.
 
     >>> print(jr.segment_sum(jnp.ones(5000, jnp.bfloat16), jnp.zeros(5000, int), 1))
     [4992]
@@ -56,7 +55,7 @@ def segment_mean(
     fill_value: ArrayLike | None = None,
     weights: ArrayLike | None = None,
 ) -> Array:
-    """The exact mean of each segment, or 0 if it is empty. See `segment_sum` for the arguments.
+    """The exact mean of each segment, or 0 if it is empty.
 
     >>> print(jr.segment_mean(jnp.array([1.0, 2.0, 6.0]), jnp.array([0, 2, 0])))
     [3.5 0.  2. ]
@@ -246,7 +245,7 @@ def segment_logsumexp(
     skip_nan: bool = False,
     fill_value: ArrayLike | None = None,
 ) -> Array:
-    """`logsumexp` of each segment, or -inf if it is empty. See `segment_sum` for the arguments.
+    """`logsumexp` of each segment, or -inf if it is empty.
 
     >>> print(jr.segment_logsumexp(jnp.array([1000.0, 0.0]), jnp.array([0, 0]), 2))
     [1000.  -inf]
@@ -269,7 +268,7 @@ def segment_softmax(
     skip_nan: bool = False,
 ) -> Array:
     """`softmax` within each segment, in the shape of `data`. It is 0 for a dropped row, and
-    throughout a segment that is all -inf. See `segment_sum` for the arguments.
+    throughout a segment that is all -inf.
 
     >>> print(jr.segment_softmax(jnp.zeros(4), jnp.array([0, 1, 0, -1])))
     [0.5 1.  0.5 0. ]

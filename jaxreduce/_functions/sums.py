@@ -75,10 +75,6 @@ def sum(
 ) -> Array:
     """`jax.numpy.sum`, rounded once. Its bits depend on nothing but the terms.
 
-    `exact=False` selects a cascade sum, which repeats from run to run and promises no more.
-    `axis_name` names axes of a `shard_map`, `pmap` or `vmap` to sum over in the same rounding.
-    `reduction_order` has no effect, since every order gives the same exact sum.
-
     >>> print(jr.sum(jnp.array([3e8, 1.0, -3e8])))
     1.0
     """
@@ -143,7 +139,7 @@ def mean(
     exact: bool = True,
     axis_name: AxisName | None = None,
 ) -> Array:
-    """`jax.numpy.mean`: the exact sum over the count, rounded once. See `sum` for the options.
+    """`jax.numpy.mean`: the exact sum over the count, rounded once.
 
     >>> print(jr.mean(jnp.array([3e38, 3e38])))
     3e+38

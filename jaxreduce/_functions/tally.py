@@ -190,7 +190,8 @@ def _real_terms(kind: Kind, groups: Along, x: Array) -> tuple[Operands[Array], t
 def _combined(kind: Kind, a: Array, b: Array) -> Array:
     # Under vmap on an explicit mesh, JAX cannot stack an array that is mapped and one that is not.
     first = lax.broadcasted_iota(np.int32, (2, *[1] * a.ndim), 0) == 0
-    pair = jnp.where(first, *(x[None] for x in specs.shard_alike([as_bits(a), as_bits(b)])))
+    left, right = specs.shard_alike([as_bits(a), as_bits(b)])
+    pair = jnp.where(first, left[None], right[None])
     return specs.shard_leading(kind.plainly(from_bits(pair, a.dtype), 0), specs.spec_of(a))
 
 

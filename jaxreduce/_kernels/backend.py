@@ -90,9 +90,10 @@ def warn_of_fallback(platform: str) -> None:
 def export_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
     """The `disabled_checks` that `jax.export.export` needs for a function that calls jaxreduce.
 
-    >>> export = jax.export.export(jax.jit(jr.sum), disabled_checks=jr.export_checks())
-    >>> exported = export(jax.ShapeDtypeStruct((3,), jnp.float32))
-    >>> print(exported.call(jnp.array([3e8, 1.0, -3e8])))
-    1.0
+    Examples:
+        >>> export = jax.export.export(jax.jit(jr.sum), disabled_checks=jr.export_checks())
+        >>> exported = export(jax.ShapeDtypeStruct((3,), jnp.float32))
+        >>> print(exported.call(jnp.array([3e8, 1.0, -3e8])))
+        1.0
     """
     return tuple(jax.export.DisabledSafetyCheck.custom_call(name) for name in _cpu.handlers())

@@ -68,8 +68,9 @@ def reproducible(fn: Callable[..., Any], *, allow: str | Iterable[str] = ()) -> 
         A function that takes and returns what `fn` does. Its attribute `report` takes the same
         arguments, and prints what would be replaced, let through and refused.
 
-    >>> print(jax.jit(jr.reproducible(jnp.sum))(jnp.array([3e8, 1.0, -3e8])))
-    1.0
+    Examples:
+        >>> print(jax.jit(jr.reproducible(jnp.sum))(jnp.array([3e8, 1.0, -3e8])))
+        1.0
     """
     names = frozenset([allow] if isinstance(allow, str) else allow)
     if not callable(fn):

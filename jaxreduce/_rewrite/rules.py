@@ -204,6 +204,12 @@ def _composed(function: Callable[..., Any]) -> Rule:
     return rule
 
 
+def _high_level(step: Step) -> Any:
+    if "_prim" not in step.params:
+        raise Refusal(f"we cannot look inside it with jax {jax.__version__}")
+    return _composed(_compat.expand_high_level)(step)
+
+
 def _our_reduction(step: Step) -> Any:
     """A kernel whose last bits depend on the order is replaced by its formula."""
     call = step.params["call"]
@@ -237,7 +243,7 @@ STRUCTURAL: dict[str, Rule] = {
     "shard_map": _shard_map,
     "jaxreduce_linear_map": _composed(linear_map.apply),
     "jaxreduce_symmetric": _composed(symmetric.apply),
-    "call_hi_primitive": _composed(_compat.expand_high_level),
+    "call_hi_primitive": _high_level,
     "sort": _sorting,
     **_each("ffi_call pallas_call", _refused("it runs a foreign kernel")),
     **_each("rng_bit_generator rng_uniform", _refused("its numbers depend on the sharding")),

@@ -187,8 +187,92 @@ def test_contractions():
     assert_array_equal(sums, np.ravel(expected))
 
 
+# The kernels that came after the first release: their outputs for X and Y, and their states' bytes.
+MEAN = sum(x * y for x, y in zip(X, Y, strict=True)) / sum(Y)
+LOGSUMEXP, SOFTMAX = OUTPUTS["logsumexp"], [5, SCALED, 1 - 1 / SCALED, math.log(SCALED)]
+LATER = {
+    "exact_var": ([11.5, 4, 1, 0, 11.5, 1], [48, 216], [56, 1128]),
+    "exact_std": ([11.5**0.5, 4, 1, 0, 11.5**0.5, 1], [48, 216], [56, 1128]),
+    "exact_squared_distance": ([85, 85, 1], [24, 128], [32, 736]),
+    "exact_var_about": ([85 / 4], [24, 128], [32, 736]),
+    "exact_std_about": ([(85 / 4) ** 0.5], [24, 128], [32, 736]),
+    **dict.fromkeys(["average", "complex_zipped_average"], ([MEAN, 5], [48, 208], [64, 1120])),
+    "complex_zipped_dot": ([-10], [24, 128], [32, 736]),
+    "top_two": ([3, 5], [8, 0], [16, 0]),
+    **dict.fromkeys(["grid_logsumexp", "complex_zipped_logsumexp"], (LOGSUMEXP, [32, 0], [40, 0])),
+    **dict.fromkeys(["grid_softmax", "complex_zipped_softmax"], (SOFTMAX, [32, 0], [40, 0])),
+}
+
+
+@pytest.mark.parametrize("operation", LATER)
+def test_the_later_kernels(operation):
+    outputs, *sizes = LATER[operation]
+    for terms, size in zip(("f32", "f64"), sizes, strict=True):
+        op, dtype = f"{operation}_{terms}", DTYPES[terms]
+        x, y = (
+            np.array([X], dtype),
+            np.array([[3] * 4 if outputs in (LOGSUMEXP, SOFTMAX) else Y], dtype),
+        )
+        alone = operation in ("exact_var", "exact_std", "top_two")
+        operands = [x + 1j * y] if "complex" in op else [x] if alone else [x, y]
+        assert_allclose(
+            np.ravel(call("reduce", [((1, 1), dtype)] * len(outputs), *operands, op=op)),
+            outputs,
+            1e-6,
+        )
+        assert [KERNELS[op].state_bytes, KERNELS[op].slow_state_bytes] == size
+
+
+def test_records_and_sequences():
+    def one(target, shape, dtype, *arguments, **attributes):
+        return call(target, [(shape, dtype)], *arguments, **attributes)[0]
+
+    def update(action, *arguments, words=13):
+        return one("records", (1, 1, words), np.uint32, *arguments, op="sums_f32", action=action)
+
+    x, kept = np.float32(X).reshape(1, 4, 1), np.array([True, True, False, False]).reshape(1, 4, 1)
+    record = update("add_terms", np.zeros((1, 13), np.uint32), x[0], kept)
+    record = update(
+        "add_states", update("add_records", record, record), update("to_states", record, words=20)
+    )
+    assert np.ravel(record).tolist() == [6, 0, 0, 0, 0, 0, 2**32 - (3 << 21), *[2**32 - 1] * 6]
+
+    sums = one("cumsum", x.shape, np.float32, x, record, reverse=True, skip_nan=False)
+    assert_array_equal(sums.ravel(), [1, -2, 2, 2])
+    options = {"op": "linear", "skip_nan": False, "sorted": False, "scale": np.float64(100)}
+    for q in (np.float32([[25]]), np.float64([[[25]]]).view(np.uint32)):
+        found = call("quantile", [((1, 1, 1), np.float32)] * 4, x, q, kept, **options)
+        assert_array_equal(np.ravel(found), [-2.25, -4, 3, 0.25])
+
+    results = [(x.shape, np.float32)] + [((1,), np.float32)] * 4
+    probabilities, *parts = call("row_softmax", results, x, op="softmax")
+    assert_allclose(np.ravel(parts), SOFTMAX, 1e-6)
+    assert_allclose(probabilities, np.exp(x - 5) / SCALED, 1e-6)
+    assert_array_equal(
+        one("softmax", x.shape, np.float32, x, *parts[:2], kept), probabilities * kept
+    )
+    assert_array_equal(call("row_softmax", results[1:], x, op="parts"), parts)
+    assert_allclose(np.ravel(call("row_softmax", results[1:], x, op="logsumexp")), LOGSUMEXP, 1e-6)
+    assert (
+        one(
+            "segment",
+            (1, 1),
+            np.float32,
+            x[0],
+            np.zeros(4, np.int8),
+            op="exact_var_f32",
+            ddof=np.float64(2),
+        )
+        == 23
+    )
+
+
 def test_exports_may_name_every_target():
     targets = {check.is_custom_call() for check in jr.export_checks()}
+    assert targets >= {
+        f"jaxreduce_{name}_v1"
+        for name in ("records", "softmax", "row_softmax", "cumsum", "quantile")
+    }
     assert targets >= {
         f"jaxreduce_{name}_v1"
         for name in (

@@ -248,3 +248,27 @@ def test_wide_instructions_stay_in_their_namespaces():
     wide = [f.partition("\n")[0] for f in functions if re.search(r":\tv[a-z]+.*%[xyz]mm", f)]
     assert wide
     assert [name for name in wide if "avx" not in name] == []
+
+
+def test_a_private_name_that_jax_drops_costs_one_feature():
+    output = processes.run("""
+        import jax._src.config, jax._src.xla_bridge, pytest
+        jax.config.update("jax_num_cpu_devices", 2)
+        del jax._src.xla_bridge.register_plugin_callbacks
+        import jaxreduce as jr
+
+        mesh, x = jax.sharding.Mesh(jax.devices(), ("a",)), jnp.float32([3e8, 1, -3e8, 1])
+        with pytest.warns(RuntimeWarning, match="its input is gathered"):
+            print(jr.sum(jax.device_put(x, jax.NamedSharding(mesh, jax.P("a")))))
+        total = lambda v: jr.sum(v, axis_name="a")
+        mapped = jax.shard_map(total, mesh=mesh, in_specs=jax.P("a"), out_specs=jax.P())
+        traced = jax.jit(mapped).trace(x)
+
+        class Without:  # JAX itself keeps the real module
+            pass
+
+        import sys; sys.modules["jax._src.config"] = Without()
+        with pytest.raises(NotImplementedError, match="check_vma=False"):
+            traced.lower()
+    """)
+    assert output == "2.0"

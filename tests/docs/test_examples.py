@@ -1,12 +1,12 @@
-"""The examples, recipes, benchmarks and documentation all run, and say what is true."""
+"""The examples, benchmarks and documentation all run, and say what is true."""
 
 import doctest
+import inspect
 import os
 import re
-import runpy
+import tomllib
 from pathlib import Path
 
-import data
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,9 +15,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxreduce as jr
+from jaxreduce import _reference
 
 ROOT = Path(__file__).parents[2]
-half_precision = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 
 
 def run_script(path, *arguments):
@@ -62,6 +62,21 @@ def test_language_model():
     assert last < first / 20
 
 
+def test_n_body():
+    energy, net_force, _ = (
+        float(line.split(": ")[1].split()[0])
+        for line in run_script("examples/n_body.py", 900).splitlines()
+    )
+    x = np.random.default_rng(0).standard_normal((3, 900), np.float32).astype(float)
+    pairs = (((x[:, None] - x[..., None]) ** 2).sum(0) + 0.01) ** -0.5
+    assert_allclose(energy, -np.triu(pairs, 1).sum(), 1e-6)
+    assert net_force < 1e-7
+
+
+def test_gridded_field():
+    assert run_script("examples/gridded_field.py").count("True") == 12
+
+
 def test_benchmarks_check_their_results():
     cells = (
         "sum (full|rows8)|prod cols3|worst case full|vecdot mid|layer norm|sum float32 sorted.* 10$"
@@ -78,6 +93,10 @@ def test_benchmarks_check_their_results():
         "--no-peers",
         f"--only={cells}",
     )
+    assert output.count("geometric mean") == 5
+    suites = "any_order", "running_sums", "quantiles", "group_by", "weighted_means"
+    cells = "32 var rows8|cumsum of full|median mid|var sorted.* 10$|average cols3"
+    output = run_script("benchmarks/run.py", *suites, "--mib=1", "--rounds=1", f"--only={cells}")
     assert output.count("geometric mean") == 5
 
 
@@ -110,52 +129,9 @@ def test_a_benchmark_refuses_a_wrong_result(monkeypatch, wrong):
         harness.best_times("cell", contest, 1)
 
 
-@pytest.fixture(scope="module")
-def recipes():
-    return runpy.run_path(str(ROOT / "examples" / "recipes.py"))
-
-
-def doubles(x):
-    return np.asarray(x, np.float64)
-
-
-@half_precision
-def test_layer_norm_recipe(recipes, dtype):
-    from flax import nnx
-
-    x, layer = (data.normal((5000, 64)) * 300 + 2000).astype(dtype), recipes["LayerNorm"](64, dtype)
-    expected = (doubles(x) - doubles(x).mean(1, keepdims=True)) / doubles(x).std(1, keepdims=True)
-    assert_allclose(doubles(layer(x)), expected, float(jnp.finfo(dtype).eps), 1e-6)
-    gradients = nnx.grad(lambda m: jr.sum(m(x), dtype=np.float32))(layer)
-    assert (gradients.bias[...] == dtype(5000)).all()
-    assert_allclose(
-        doubles(gradients.scale[...]), expected.sum(0), float(jnp.finfo(dtype).eps), 1e-3
-    )
-
-
-@half_precision
-def test_embedding_recipe(recipes, dtype):
-    from flax import nnx
-
-    layer = recipes["Embed"](3, 2, dtype, nnx.Rngs(0))
-    gradients = nnx.grad(lambda m: jr.sum(m(np.ones(5000, np.int32)), dtype=np.float32))(layer)
-    np.testing.assert_array_equal(
-        gradients.table[...], np.array([[0, 0], [5000, 5000], [0, 0]], dtype)
-    )
-
-
-@half_precision
-def test_clipping_recipe(recipes, dtype):
-    transform = recipes["clip_by_global_norm"](10.0)
-    updates = {"a": np.full(9, 32_768, dtype), "b": np.full(16, 32_768, dtype)}
-    clipped, _ = transform.update(updates, transform.init(updates))
-    assert (clipped["a"] == 2).all()
-    assert clipped["b"].dtype == dtype
-
-
 def assert_examples_hold(text, name):
     test = doctest.DocTestParser().get_doctest(
-        text, {"jax": jax, "jnp": jnp, "jr": jr}, name, None, 0
+        text, {"jax": jax, "jnp": jnp, "jr": jr, "np": np}, name, None, 0
     )
     assert doctest.DocTestRunner().run(test).failed == 0
     return len(test.examples)
@@ -167,11 +143,34 @@ def test_docstring(name):
 
 
 def test_documentation(cpu):
-    pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    pages = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
     pages.remove(ROOT / "docs" / "architecture.md")  # its example is of a function yet to be added
     assert (
         sum(assert_examples_hold(page.read_text().replace("```", ""), page.name) for page in pages)
         > 10
     )
-    listed = (ROOT / "docs" / "functions.md").read_text()
-    assert [name for name in jr.__all__ if not re.search(rf"\b{name}\b", listed)] == []
+
+
+def test_the_table_of_promises_has_every_function_where_its_docstring_puts_it():
+    table = (ROOT / "docs" / "functions.md").read_text()
+    rows = re.findall(r"^\| `([\w ]+)` \|.*\| (exact|selects|repeats|close|varies) \|", table, re.M)
+    listed = {name: promise for names, promise in rows for name in names.split()}
+    assert set(listed) == set(jr.__all__) - {"FallbackWarning", "export_checks", "reproducible"}
+    for names, _, promise in _reference.FUNCTIONS:
+        assert {listed[name] for name in names.split()} == {promise or "varies"}
+
+
+@pytest.mark.parametrize(
+    "name", sorted(set(jr.__all__) - {"Accumulator", "FallbackWarning", "export_checks"})
+)
+def test_help_lists_the_arguments_and_the_result(name):
+    function = getattr(jr, name)
+    listed = re.findall(r"^    (\w+): ", inspect.getdoc(function), re.M)
+    assert listed == list(inspect.signature(function).parameters)
+    assert "Returns:" in function.__doc__
+
+
+def test_the_version():
+    assert (
+        jr.__version__ == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    )

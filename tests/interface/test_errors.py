@@ -102,7 +102,7 @@ def test_bad_input(call, error, message):
 
 
 def call_handler(target="reduce", arguments=(X,), results=(((3, 1), np.float32),), **changes):
-    attributes = {"op": "sum_f32"}
+    attributes = {} if target in ("softmax", "cumsum") else {"op": "sum_f32"}
     if target in ("reduce", "partial", "combine"):
         attributes |= {"axes": [1], "orders": [], "flags": np.int32(0), "ddof": np.float64(0)}
     attributes |= changes
@@ -225,6 +225,68 @@ def test_bad_call(changes, message):
         call_handler(**changes)
 
 
+CUBE, RECORDS = X[:, :, None], np.zeros((3, 13), np.uint32)
+LIKE_CUBE = [(CUBE.shape, np.float32)]
+GOOD_CALLS = {
+    "records": {
+        "op": "sums_f32",
+        "action": "add_terms",
+        "arguments": (RECORDS, X.T),
+        "results": [((3, 13), np.uint32)],
+    },
+    "softmax": {"arguments": (CUBE, X[:, 0], X[:, 0]), "results": LIKE_CUBE},
+    "row_softmax": {"op": "softmax", "arguments": (CUBE,), "results": LIKE_CUBE},
+    "cumsum": {"reverse": False, "skip_nan": False, "arguments": (CUBE,), "results": LIKE_CUBE},
+    "quantile": {
+        "op": "linear",
+        "skip_nan": False,
+        "sorted": True,
+        "scale": np.float64(1),
+        "arguments": (CUBE, X[:1]),
+        "results": [((4, 3, 1), np.float32)],
+    },
+}
+MALFORMED = [
+    ("records", {"op": "sums_f16"}, "no such layout"),
+    ("records", {"action": "subtract"}, "no such action"),
+    ("records", {"op": "moments_f32"}, "words of their layout"),
+    ("records", {"results": [((2, 13), np.uint32)]}, "words of their layout"),
+    ("records", {"arguments": (RECORDS, X)}, "a real term for each record"),
+    ("records", {"arguments": (RECORDS, X.T, X[0] > 0)}, "a boolean for each element"),
+    ("records", {"action": "add_states", "arguments": (RECORDS, RECORDS[None])}, "words of their"),
+    ("records", {"action": "add_records", "arguments": (RECORDS, RECORDS)}, "words of their"),
+    ("records", {"action": "to_states", "arguments": (RECORDS,)}, "words of their layout"),
+    ("softmax", {"arguments": (X, X[:, 0], X[:, 0])}, "outer, length, inner"),
+    ("softmax", {"arguments": (CUBE, X[0], X[:, 0])}, "a peak and a scaled sum"),
+    ("softmax", {"results": [((3, 3), np.float32)]}, "wrong size"),
+    ("row_softmax", {"op": "sum"}, "op must be"),
+    ("row_softmax", {"arguments": (X[None],)}, "must be rows"),
+    ("row_softmax", {"results": LIKE_CUBE + [((3,), np.float32)] * 5}, "number of results"),
+    ("cumsum", {"arguments": (CUBE > 0,)}, "real floats"),
+    ("cumsum", {"arguments": (CUBE, RECORDS[:2])}, "words of their layout"),
+    ("cumsum", {"results": [(CUBE.shape, np.int32)]}, "cannot give"),
+    ("cumsum", {"reverse": np.int32(1)}, "reverse is missing"),
+    ("quantile", {"op": "weibull"}, "no such method"),
+    ("quantile", {"scale": np.float64("nan")}, "scale must be"),
+    ("quantile", {"arguments": (CUBE, X[:2])}, "q must be"),
+    ("quantile", {"results": [((3, 3, 1), np.float32)]}, "wrong size"),
+    ("quantile", {"results": [((4, 3, 1), np.float32)] * 2}, "number of results"),
+]
+
+
+@pytest.mark.parametrize(
+    ("target", "changes", "message"), MALFORMED, ids=lambda v: v if isinstance(v, str) else ""
+)
+def test_malformed_calls_for_records_and_sequences(request, target, changes, message):
+    if target == "row_softmax" and (
+        jax.default_backend() != "cpu" or request.config.getoption("--emulate-cuda")
+    ):
+        pytest.skip("this target is for the CPU alone")
+    call_handler(target, **GOOD_CALLS[target])
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        call_handler(target, **GOOD_CALLS[target] | changes)
+
+
 @pytest.mark.parametrize("window", [-1, 1, 2, 2**31 - 1])
 def test_a_window_may_lie_outside_the_outputs(window):
     (states,) = call_handler("partial", (X, np.int32(window)), [((1, 2, 6), np.uint32)])
@@ -232,9 +294,12 @@ def test_a_window_may_lie_outside_the_outputs(window):
     np.testing.assert_array_equal(sums, [4 * (window == 1), 0])
 
 
-@pytest.mark.parametrize("op", ["sum_f32", "l2_norm_f32", "mean_f64"])
+@pytest.mark.parametrize(
+    "op",
+    ["sum_f32", "l2_norm_f32", "mean_f64", "exact_std_f64", "average_f32", "exact_var_about_f32"],
+)
 def test_states_of_noise_do_no_harm(op):
-    noise = np.random.default_rng(0).integers(0, 2**32, (3, 500, 200), np.uint32)
+    noise = np.random.default_rng(0).integers(0, 2**32, (3, 500, 300), np.uint32)
     results = [((500,), np.float32), ((500,), bool)]
     _, undecided = call_handler("combine", (noise,), results, op=op, axes=[], flags=np.int32(8))
     assert not np.asarray(undecided).any()

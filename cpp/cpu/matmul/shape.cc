@@ -74,7 +74,8 @@ ProductShape::ProductShape(const Problem& dots, int64_t threads) : terms(dots.pl
 
 bool ProductShape::suits_tiles() const {
   const int64_t outputs = rows.axes.count * columns.axes.count;
-  return batch.count > 0 && outputs >= 16 && outputs * terms >= 512;
+  // One row reuses no column, so plain dot products read the columns faster.
+  return batch.count > 0 && rows.axes.count > 1 && outputs >= 16 && outputs * terms >= 512;
 }
 
 void find_places(const Axes& axes, int role, int64_t first, int count, Place* places) {

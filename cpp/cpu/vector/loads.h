@@ -18,7 +18,9 @@ JR_INLINE auto load_lanes(const char* from) {
       if constexpr (sizeof(T) >= 4) {
     return Lanes<T>::load(from);
   } else if constexpr (kIsFloat<T>) {
-    return from_bits(Tag<T>{}, bits_of(load_lanes<uint16_t>(from)));
+    I32 bits;
+    bits.part[0] = native::load_small<uint16_t>(from);
+    return from_bits(Tag<T>{}, bits_of(bits));
   } else {
     I32 x;
     x.part[0] = native::load_small<T>(from);

@@ -249,9 +249,8 @@ void multiply_unpacked_as(const Strips& rows, const Slab slab, TileSums& sums) {
 void multiply_unpacked(const Strips& rows, const Slab& columns, TileSums& sums) {
   visit_dtype(columns.dtype, [&]<class Stored>(Tag<Stored>) {
     if constexpr (kIsFloat<Stored> && sizeof(Stored) < 8) {
-      (sums.rows == 1   ? multiply_unpacked_as<Stored, 1>
-       : sums.rows <= 4 ? multiply_unpacked_as<Stored, 4>
-                        : multiply_unpacked_as<Stored, cpu::kMaxUnpackedRows>)(rows, columns, sums);
+      (sums.rows <= 4 ? multiply_unpacked_as<Stored, 4>
+                      : multiply_unpacked_as<Stored, cpu::kMaxUnpackedRows>)(rows, columns, sums);
     }
   });
 }

@@ -6,15 +6,11 @@
 #include <complex>
 #include <cstdio>
 #include <cstdlib>
-#include <cstring>
-#include <deque>
-#include <numeric>
 #include <optional>
-#include <random>
 #include <string>
-#include <thread>
 #include <vector>
 
+#include "arrays.h"
 #include "cpu/dense/driver.h"
 #include "cpu/runtime/counters.h"
 #include "cpu/runtime/dispatch.h"
@@ -24,75 +20,6 @@
 namespace jaxreduce::cpu {
 namespace {
 
-using Shape = std::vector<int64_t>;
-
-std::mt19937 generator;
-int64_t below(int64_t limit) { return generator() % limit; }
-
-class Helpers final : public Threads {
-  int64_t size() const override { return 3; }
-  void schedule(std::function<void()> helper) override { threads_.emplace_back(std::move(helper)); }
-  std::vector<std::jthread> threads_;
-};
-
-int64_t count_of(const Shape& shape) {
-  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
-}
-
-struct Array {
-  ffi::DataType type;
-  Shape shape;
-  std::vector<char> bytes = std::vector<char>(count_of(shape) * ffi::ByteWidth(type));
-
-  template <class Visit>
-  auto visit(Visit f) {
-    const auto as = [&]<class T>(T) { return f(reinterpret_cast<T*>(bytes.data())); };
-    switch (type) {
-      case ffi::F32:
-      case ffi::C64: return as(float{});
-      case ffi::F64: return as(double{});
-      case ffi::S32: return as(int32_t{});
-      case ffi::S64: return as(int64_t{});
-      default: return as(int8_t{});
-    }
-  }
-  double get(int64_t i) {
-    return visit([=](auto* data) { return double(data[i]); });
-  }
-  void set(int64_t i, double value) {
-    if (type == ffi::BF16) {
-      const float wide = value;
-      std::memcpy(&bytes[2 * i], reinterpret_cast<const char*>(&wide) + 2, 2);
-    } else {
-      visit([=](auto* data) { data[i] = value; });
-    }
-  }
-};
-
-// Presents arrays as XLA presents buffers.
-struct Frame {
-  std::deque<XLA_FFI_Buffer> buffers;
-  std::vector<void*> pointers;
-  std::vector<XLA_FFI_ArgType> arg_types;
-  std::vector<XLA_FFI_RetType> ret_types;
-  XLA_FFI_Args args{};
-  XLA_FFI_Rets rets{};
-
-  explicit Frame(std::vector<Array>& arrays)
-      : arg_types(arrays.size(), XLA_FFI_ArgType_BUFFER),
-        ret_types(arrays.size(), XLA_FFI_RetType_BUFFER) {
-    for (Array& a : arrays) {
-      pointers.push_back(&buffers.emplace_back(XLA_FFI_Buffer_STRUCT_SIZE, nullptr,
-                                               XLA_FFI_DataType(a.type), a.bytes.data(),
-                                               a.shape.size(), a.shape.data()));
-    }
-    args = {XLA_FFI_Args_STRUCT_SIZE, nullptr, int64_t(arrays.size()), arg_types.data(),
-            pointers.data()};
-    rets = {XLA_FFI_Rets_STRUCT_SIZE, nullptr, int64_t(arrays.size()), ret_types.data(),
-            pointers.data()};
-  }
-};
-
 struct Element {
   double x;
   double y;          // the second operand, or the imaginary part
@@ -101,9 +28,11 @@ struct Element {
 
 // The first output of a kernel, or NaN where the terms give it no one value.
 double true_result(const Reduction& reduction, const std::vector<Element>& terms) {
-  const std::string_view op = reduction.operation;
+  std::string_view op = reduction.operation;
+  const bool zipped = op.starts_with("zipped_");
+  if (zipped || op.starts_with("exact_")) op.remove_prefix(op.find('_') + 1);
   const Options& options = reduction.options;
-  const bool pair = options.complex == Complex::kAsPair;
+  const bool pair = options.complex == Complex::kAsPair && !zipped;
   const double n = terms.size(), wrap = std::exp2(8 * size_of(reduction.reducer->input));
   // Large terms are added apart, so that they cancel exactly.
   const auto sum = [&](auto term_of) {
@@ -133,6 +62,16 @@ double true_result(const Reduction& reduction, const std::vector<Element>& terms
     return op == "any" ? nonzero > 0 : op == "all" ? nonzero == n : nonzero;
   }
   if (terms.empty()) return NAN;
+  if (is_any_of("average"))
+    return sum([](auto e) { return e.x * e.y; }) / sum([](auto e) { return e.y; });
+  if (is_any_of("top_two", "grid_logsumexp", "grid_softmax", "softmax") ||
+      (zipped && op == "logsumexp")) {
+    // The others need the runner-up as their second operand. run_sequences checks them.
+    if (op != "top_two" || terms.size() < 2) return NAN;
+    std::vector<Element> ordered = terms;
+    std::ranges::partial_sort(ordered, ordered.begin() + 2, std::greater{}, &Element::x);
+    return ordered[1].x;
+  }
   if (is_any_of("max", "softmax_sum", "min", "argmax", "argmin")) {
     const Element best = *std::ranges::max_element(terms, {}, [&](const Element& e) {
       const std::pair key{options.is_unsigned && e.x < 0, e.x};
@@ -159,18 +98,6 @@ double true_result(const Reduction& reduction, const std::vector<Element>& terms
     return n < 12 ? product.real() : NAN;
   }
   return NAN;  // a newer operation is still run, for the sanitizers
-}
-
-Shape random_shape(int rank, bool large) {
-  Shape shape(rank);
-  double bits = large ? 18.5 : below(15);
-  for (int d = 0; d < rank; ++d) {
-    const double share = d + 1 == rank ? bits : bits * below(100) / 100;
-    shape[d] = below(50) ? int64_t(std::exp2(share)) + below(3) : 0;
-    bits -= share;
-  }
-  std::ranges::shuffle(shape, generator);
-  return shape;
 }
 
 // Calls a kernel as a handler does. With no stage, it is the segment target.
@@ -319,6 +246,7 @@ int main(int argc, char** argv) {
   int64_t checked = 0;
   for (const std::string& name : cpu::available_instruction_sets()) {
     cpu::use_instruction_set(name);
+    for (int i = 0; i < 20 * rounds; ++i) checked += cpu::run_sequences();
     cpu::instruction_set().registry.for_each(
         [&](const std::string& op, const Reduction& reduction) {
           const bool common = op.starts_with("sum_f");
