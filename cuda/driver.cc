@@ -105,7 +105,7 @@ class SegmentDriver {
   }
 
  private:
-  // It is absent if results are wanted.
+  // There is no buffer for states if the call wants finished results.
   StateBuffer destination() const {
     const StateExchange& exchange = problem_.columns.exchange;
     return {exchange.states, 1, exchange.pitch};

@@ -74,7 +74,7 @@ Geometry arrange(const Problem& problem, int64_t run, bool along_memory, const B
 
 int spare_bits(const Geometry& g) { return g.thread_bits - g.column_bits - g.lane_bits; }
 
-// A walk, but for its operands.
+// All of a walk except how it reads each operand.
 Walk cut_runs(const Problem& problem, const Geometry& geometry, const BatchShape& batch) {
   const Plan& plan = problem.plan;
   Walk walk{.packets = geometry.packets, .lane_bits = geometry.lane_bits};

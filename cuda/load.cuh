@@ -160,7 +160,7 @@ __device__ __forceinline__ void load_words(const Slots<Shape>& slots,
                                            Word (&words)[Shape::kSlots]) {
   PacketBatch<Shape, kBytes> packets;
   if (!slots.in_packets()) {
-    // Rows of two or three are common enough to have code of their own.
+    // Rows of two or three elements are common enough to have code of their own.
     const bool tiny = Shape::kWidth > 1 && kBytes == sizeof(Word) && !slots.rows &&
                       slots.present >> Shape::slot(0, 3) == 0;
     tiny ? load_elements<kBytes, 3>(slots, words)

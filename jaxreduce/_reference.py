@@ -145,4 +145,5 @@ def complete_docstrings(public: dict[str, Any]) -> None:
                 ),
                 "Examples:\n" + textwrap.indent(prompt + example, " " * 4),
             ]
-            function.__doc__ = "\n\n".join(sections) + "\n"
+            # Documentation tools look through wrappers.
+            function.__doc__ = inspect.unwrap(function).__doc__ = "\n\n".join(sections) + "\n"

@@ -30,7 +30,7 @@ struct Ranking {
   JR_INLINE Lanes<T> value_of(Key key) const { return reinterpret<T>(in_order(key ^ flip)); }
 
  private:
-  // Its own inverse.
+  // Applying this twice gives the bits back.
   JR_INLINE static Key in_order(Key bits) {
     return kIsFloat<T> ? bits ^ ((bits >> (8 * sizeof(T) - 1)) & kFirstPlace) : bits;
   }
@@ -81,7 +81,7 @@ struct ExtremePosition : Reducer<T, int64_t, int64_t> {
     Key best(Ranking<T>::kLastPlace), found(-1);
     block.for_each([&](int i) JR_LAMBDA {
       const Key key = ranking.key_of(block.raw(i) + T(0));  // the two zeros tie
-      // No float takes the last place, but an integer can.
+      // No float has the least key, which marks "no term", but an integer can have it.
       const auto better = block.valid(i) & (kIsFloat<T> ? key > best : (key > best) | (found < 0));
       best = select(better, key, best);
       found = select(better, Key(i), found);

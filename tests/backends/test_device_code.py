@@ -40,7 +40,12 @@ def resources():
 
 def test_the_stack_is_small():
     """The driver reserves the largest stack for every thread that the card can hold."""
-    assert {name: stack for name, (stack, _) in resources().items() if stack > 1024} == {}
+
+    def limit(name):
+        # These two hold two fixed-point sums of doubles, which alone take 1,128 bytes.
+        return 1128 + 256 if re.search("(Exact|Fixed)(Variance|Average)Id", name) else 1024
+
+    assert {name: n for name, (n, _) in resources().items() if n > limit(name)} == {}
 
 
 @pytest.mark.parametrize("reducer", ["ExactSumINS._5Value", "9LogSumExpIf", "NarrowVariance"])

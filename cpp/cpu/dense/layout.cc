@@ -90,7 +90,7 @@ class LayoutChooser {
     return needed <= capacity_ && stream_size() >= (width < lanes_ ? 2 : 8) * wrap ? wrap : 1;
   }
 
-  // The outputs of a list lie anywhere.
+  // Listed outputs are not neighbours, so no layout that loads neighbours will do.
   Layout listed() {
     if (!plan_.innermost_reduced || row_ < lanes_) {
       layout_.line = problem_.exchange.count;

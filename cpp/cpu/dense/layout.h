@@ -6,7 +6,7 @@
 
 namespace jaxreduce::cpu {
 
-// Both fit the first-level cache beside what a fold streams through it.
+// Both buffers fit the first-level cache, with room left for the terms that are being folded.
 inline constexpr int kTileBytes = 16 << 10;
 inline constexpr int kStateBytes = 48 << 10;
 inline constexpr int kMaxTileLanes = 1024;

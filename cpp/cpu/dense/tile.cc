@@ -11,7 +11,7 @@ Tile::Tile(const Problem& problem, const Kernel& kernel, Workspace& workspace, i
   states_ = spare(lanes);
 }
 
-// In whichever of the two buffers does not hold the states.
+// Spare states, in whichever of the two buffers does not hold the live ones.
 States Tile::spare(int lanes) const {
   return {workspace_.states[states_.data == workspace_.states[0]],
           ptrdiff_t{groups(lanes) + 1} * workspace_.staging.lanes * kernel_.word_bytes};
@@ -99,7 +99,8 @@ void Tile::unpack(const char* first, int64_t pitch, int64_t parts, int64_t part_
   const int bytes = kernel_.word_bytes;
   merge_parts(parts, [&](int64_t part, States to) {
     const char* const from = first + part * part_pitch;
-    // A transposition reads past the end of a state, which the last ones cannot afford.
+    // A transposition reads past the end of a state. For the last ones, that would leave the
+    // buffer.
     const int most = std::max(lanes_ - 2, 0);
     workspace_.staging.transpose({from, pitch, most, words()}, bytes, to.data, to.plane);
     for (int word = 0; word < words(); ++word) {

@@ -79,7 +79,7 @@ class Tile {
   // whether any output is undecided.
   bool finish(Range outputs, Undecided& undecided);
 
-  // The same from a patch that is kAtOnce, in place of the states.
+  // As `finish`, but it folds one complete patch itself, and keeps no states in memory.
   bool reduce(const Patch& patch, Range outputs, Undecided& undecided);
 
  private:

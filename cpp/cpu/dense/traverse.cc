@@ -133,7 +133,7 @@ class Traversal {
   void count_offsets(int role, int rank, int64_t first, int count, int64_t* to) const {
     const Axes& kept = problem_.plan.kept;
     if (rank == 0) return void(*to = 0);
-    // An odometer spares a division for each.
+    // Counting up the indices one by one spares a division for each position.
     int64_t digits[Axes::kCapacity], offset = 0;
     for (int d = rank - 1; d >= 0; --d) {
       digits[d] = modulo(first, kept.axis[d].size);
@@ -193,7 +193,7 @@ class Traversal {
     fresh_ = false;
   }
 
-  // The first lane mostly answers for all.
+  // If the first lane has not settled, there is no need to look at the others.
   bool all_lanes_settled() const {
     return tile_.count_settled(0, 1) == 1 && tile_.count_settled(0, lanes_) == lanes_;
   }

@@ -21,7 +21,7 @@
 namespace jaxreduce::cpu {
 namespace {
 
-// A segment of more than this many elements waits for all the threads.
+// A segment of more than this many elements is left until all the threads can share it.
 constexpr int64_t kHugeSegment = 1 << 18;
 constexpr int64_t kTaskElements = 1 << 17;
 // Empty segments with this many outputs together are filled with the results of one.
@@ -110,7 +110,7 @@ class Segments {
       const std::span model(data + from * row, row);
       if (std::ranges::all_of(model, std::logical_not())) return void(std::memset(to, 0, total));
       if (total > 0) std::memcpy(to, model.data(), row);
-      // The copy doubles while it is in the first-level cache.
+      // Each copy doubles the filled part, until that outgrows the first-level cache.
       for (int64_t done = row, step = row; done < total;
            done += step, step = done <= kTileBytes ? done : step) {
         std::memcpy(to + done, to, std::min(step, total - done));

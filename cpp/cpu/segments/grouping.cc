@@ -23,7 +23,7 @@ void sort_rows(const SegmentProblem& problem, PayloadOf payload_of, Payload* sor
   threads.run(buckets.count(), [&](int64_t bucket) {
     const Range segments = buckets.segments(bucket), places = buckets.places(bucket);
     const std::span rows(entries.get() + places.begin, places.size());
-    // Not `starts` itself, whose lines other threads share.
+    // The counts are kept apart from `starts`, whose cache lines other threads write too.
     std::vector<uint32_t> counters(segments.size());
     const auto next = [data = counters.data(), first = uint32_t(segments.begin)](uint32_t id) {
       return data + (id - first);

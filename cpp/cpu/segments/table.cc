@@ -77,7 +77,7 @@ class Tables {
     return scatter_.fold && scatter_.state_bytes == kernel_.state_bytes && width_ <= kMaxWidth;
   }
 
-  // Then a fill is quicker than finishing every state.
+  // If most segments are empty, filling their results is quicker than finishing every state.
   bool mostly_empty() const { return problem_.rows * std::max(32 / width_, 2) < problem_.segments; }
 
   // Sorted ids: neighbouring segments have neighbouring rows. Returns whether they were sorted.
