@@ -81,6 +81,15 @@ def stretched_axes(shape: Shape, full: Shape) -> Axes:
     return tuple(d for d, size in enumerate(shape) if size == 1 and full[d] != 1)
 
 
+def ordering_zeros(dx: Array, weights: Array, never: Array) -> Array:
+    """Zeros like `weights`, given a mask that is all false in a way that XLA cannot see.
+
+    Transposed, they make the gradient of x wait for the sum that gives the gradient of the weights.
+    It can then overwrite the terms of that sum, which spares a copy of them.
+    """
+    return total(dx, stretched_axes(weights.shape, dx.shape), never)
+
+
 def _as_cotangent(value: Array, aval: Any) -> Array:
     """`value`, which has no axis that `aval` lacks, with the type of `aval`."""
     return broadcast(value.astype(aval.dtype), aval.shape, aval.sharding.spec)

@@ -17,7 +17,7 @@ from jaxreduce._primitives.elementwise import (
     widen,
 )
 from jaxreduce._primitives.groups import ById, Groups
-from jaxreduce._primitives.linear import broadcast_with
+from jaxreduce._primitives.linear import broadcast_with, ordering_zeros
 from jaxreduce._primitives.reduction import Reduction
 from jaxreduce._primitives.stand_ins import Pool
 
@@ -48,7 +48,7 @@ def _(
 ) -> tuple[Array, Array]:
     live = groups.live(x)
     shares = [
-        keep(live, widen(v, dtype)) * widen(d, dtype)
+        keep(live, widen(v, dtype)) * broadcast_with(widen(d, dtype), v)
         for v, d in ((w, dx), (x, dw))
         if d is not None
     ]
@@ -85,23 +85,30 @@ def _(
     overflowed = jnp.isinf(wide["weight"])
     total = jnp.where(overflowed, small["weight"], wide["weight"])
     scale = power_of_two(-exponent_of(total))
-    total = keep(live, groups.spread(scaled(total, scale)), 1)
+    inverse = keep(live, groups.spread(1 / scaled(total, scale)), 1)
     scale, unit = (
         groups.spread(v) for v in (scale, keep(overflowed, jnp.full_like(scale, 2.0**-64), 1))
     )
     deviations = keep(live, keep(live, widen(x, dtype)) - groups.spread(wide["value"]))
 
     def over_total(v: Array) -> Array:
-        return scaled(scaled(v, unit), scale) / total
+        return scaled(scaled(v, unit), scale) * inverse
 
+    if dx is not None:
+        dx = broadcast_with(widen(dx, dtype), deviations)
+    if dw is not None:
+        dw = widen(dw, dtype)
+        if dx is not None and dw.shape != dx.shape:
+            dw += ordering_zeros(dx, dw, scale == 0)
+        dw = broadcast_with(dw, deviations)
     shares = [
-        None if dx is None else over_total(keep(live, widen(w, dtype))) * widen(dx, dtype),
-        None if dw is None else over_total(deviations) * widen(dw, dtype),
+        None if dx is None else over_total(keep(live, widen(w, dtype))) * dx,
+        None if dw is None else over_total(deviations) * dw,
     ]
     if dtype != working:
         wide = weighted_mean(groups, x, w, dtype=dtype, with_weight=True)
     found = wide if with_weight else {"value": wide["value"]}
     tangents = {"value": groups.total(add_all(shares), live)}
     if with_weight and dw is not None:
-        tangents["weight"] = groups.total(broadcast_with(widen(dw, dtype), x), live)
+        tangents["weight"] = groups.total(dw, live)
     return found, tangents

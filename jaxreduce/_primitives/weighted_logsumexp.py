@@ -21,7 +21,11 @@ from jaxreduce._primitives.elementwise import (
 )
 from jaxreduce._primitives.extremes import real_extreme
 from jaxreduce._primitives.groups import Along
-from jaxreduce._primitives.linear import broadcast_with, stretched_axes, sum_p, total
+from jaxreduce._primitives.linear import (
+    broadcast_with,
+    ordering_zeros,
+    sum_p,
+)
 from jaxreduce._primitives.softmax import logsumexp_p, shifted
 
 
@@ -53,15 +57,6 @@ def _slopes(x: Array, b: Array, live: Array, found: Outputs, in_b: bool) -> tupl
     return keep(counts, 1 / keep(counts, size, 1)) * first * second, power_of_two(-own)
 
 
-def _ordering_zero(dx: Array, b: Array, unit: Array) -> Array:
-    """Zeros like `b` that XLA cannot see through, since it cannot know that no unit is 0.
-
-    Transposed, they make the gradient of x wait for the sum that gives the gradient of b. It can
-    then overwrite the slopes, which spares a copy of them.
-    """
-    return total(dx, stretched_axes(b.shape, dx.shape), unit == 0)
-
-
 @weighted_logsumexp.derivative
 def _(
     groups: Along,
@@ -86,7 +81,7 @@ def _(
     if dx is not None:
         dx = broadcast_with(widen(dx, dtype), slope)
         if db is not None and b.shape != slope.shape:
-            db += _ordering_zero(dx, b, unit)
+            db += ordering_zeros(dx, b, unit == 0)
         dx = keep(b != 0, dx * (b * unit))
     step = add_all([dx, None if db is None else broadcast_with(db, slope)])
     tangent = groups.total(slope * step, live)

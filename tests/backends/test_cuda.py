@@ -149,7 +149,7 @@ def test_states_of_listed_outputs_and_of_segments(tuned, slow):
         ),
         (
             ffi.partial("cuda", call._replace(segments=12), Operands(x, ids), 96, None, slow),
-            oracle.grouped(x, ids, 12),
+            list(oracle.grouped(x, ids, 12)),
         ),
     ):
         (total,), _ = ffi.combine("cuda", call, states, None, len(terms), slow)

@@ -85,8 +85,8 @@ def mapped(x, axis):
     return (jnp.moveaxis(x, axis, 0),), {}
 
 
-def negating(function):
-    return lambda xs: function(lambda row: -row, xs, batch_size=2 + len(xs) // 4)
+def doubling(function):
+    return lambda xs: function(lambda row: row + row, xs, batch_size=2 + len(xs) // 4)
 
 
 def as_devices(function):
@@ -306,11 +306,11 @@ CASES = [
     ),
     Case(
         "map_reduce",
-        lambda v: -mp.fsum(v),
+        lambda v: 2 * mp.fsum(v),
         mapped,
         rival=lambda f, xs, batch_size: jnp.sum(jax.vmap(f)(xs), 0),
         has_stand_in=False,
-        wrap=negating,
+        wrap=doubling,
     ),
     Case("amin", min),
     Case("amax", max),

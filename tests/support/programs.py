@@ -27,7 +27,7 @@ def temporaries(program):
 
 def collective_bytes(program):
     """The size of each collective's result."""
-    results = re.findall(rf"= (.*?) (?:{COLLECTIVE})(?:-start)?\(", program.as_text())
+    results = re.findall(rf"= (.*?) (?:{COLLECTIVE})(?:-done)?\(", program.as_text())
     return [
         sum(
             math.prod(map(int, re.findall(r"\d+", dims))) * int(bits or 8) // 8
