@@ -11,6 +11,12 @@ target_link_libraries(cpu PUBLIC core)
 # GCC must split large states into registers, and interleave the long chains of unrolled loops.
 set(keep_in_registers --param=sra-max-scalarization-size-Ospeed=2048 -fschedule-insns -fsched-pressure)
 
+# Parsing these takes a quarter of the time of a unit of vector code.
+set(slow_headers <algorithm> <math.h> <string_view>)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND slow_headers <immintrin.h>)
+endif()
+
 # Compiles units of vector code in a namespace of their own, with the flags that follow.
 # With `vector_bytes` of 0, a lane is a single number.
 function(add_vector_code name vector_bytes units)
@@ -25,6 +31,12 @@ function(add_vector_code name vector_bytes units)
     target_compile_options(${target} PRIVATE ${ARGN} "$<$<CXX_COMPILER_ID:GNU>:${keep_in_registers}>")
     target_link_libraries(${target} PRIVATE settings)
     target_sources(cpu PRIVATE $<TARGET_OBJECTS:${target}>)
+    if(first)
+      target_precompile_headers(${target} REUSE_FROM ${first})
+    elseif(units MATCHES ";")
+      target_precompile_headers(${target} PRIVATE ${slow_headers})
+      set(first ${target})
+    endif()
   endforeach()
 endfunction()
 
@@ -39,7 +51,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT JAXREDUCE_BASELINE_ONLY
   add_vector_code(avx2 32 "${all_units}" ${avx2})
   add_vector_code(avx2_half 16 scatter ${avx2})
   add_vector_code(avx2_single 0 scatter ${avx2})
-  add_vector_code(avx512 64 "${all_units}" ${avx2} -mavx512f -mavx512vl -mavx512bw -mavx512dq)
+  add_vector_code(avx512 64 "${all_units}" ${avx2} -mavx512f -mavx512vl -mavx512bw -mavx512dq
+                  # GCC 12 warns about the deliberately undefined values in its own intrinsics.
+                  "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized$<SEMICOLON>-Wno-maybe-uninitialized>")
 endif()
 
 add_executable(stress EXCLUDE_FROM_ALL ../tests/backends/native/stress.cc ../tests/backends/native/sequences.cc)

@@ -102,9 +102,9 @@ struct Walk {
     int64_t to_next_term = 0;   // of a lane, within a group
     int64_t to_next_group = 0;  // from the last term of one
     int64_t across = 0;         // between the outputs of a bundle
-    // The last offset from which a batch of packets stays inside the operand. It is negative if
-    // this operand is never read in packets.
-    int64_t last_packed = -1;
+    // The last offset from which a batch of packets stays inside the operand. By default there is
+    // none, not even a negative one: a batch may start before its run.
+    int64_t last_packed = INT64_MIN;
   } operands[kRoles] = {};
 
   // How far a lane's term lies past its first.

@@ -7,14 +7,7 @@
 #include "lanes/scalar.h"
 
 #ifdef __x86_64__
-// GCC 12 warns about the deliberately undefined values in its own intrinsics.
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#ifndef __clang__
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
 #include <immintrin.h>
-#pragma GCC diagnostic pop
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #else

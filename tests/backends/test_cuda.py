@@ -95,6 +95,14 @@ def test_each_dtype_is_converted_as_it_is_read(set_tuning, x64, dtype, shape, ax
         assert_keeps_promise("sum", jr.sum(x, axis, wide), slices(x.astype(wide), axis))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("rows", [2, 4])
+def test_a_strided_operand_beside_runs_that_are_not_aligned(tuned, rows, dtype):
+    """A batch of the one starts before its run, and so before the buffer of the other."""
+    a, b = data.of_any_dtype((131, rows), dtype), data.of_any_dtype((21, 131), dtype, 1)
+    assert_array_equal(jr.einsum("km,nk->mn", a, b), a.T @ b.T)
+
+
 @pytest.mark.parametrize("order", ["shuffled", "sorted", "wrongly said sorted"])
 @pytest.mark.parametrize("width", [1, 5, 8])
 def test_segments_under_any_tuning(tuned, width, order):
