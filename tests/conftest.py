@@ -130,7 +130,9 @@ def kernels(request, x64):
 
 
 @pytest.fixture
-def cpu():
-    """For tests that run on the host's devices, whatever the default platform."""
+def cpu(request):
+    """For tests of the CPU kernels, whatever the default platform."""
+    if request.config.getoption("--emulate-cuda"):
+        pytest.skip("the emulator has taken the place of the CPU kernels")
     with jax.default_device(jax.devices("cpu")[0]):
         yield

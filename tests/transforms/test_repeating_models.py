@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import programs
 import pytest
+from flax import nnx
 from jax import P, lax
 from jax.sharding import AxisType
 from meshes import make_mesh, put
@@ -66,6 +67,15 @@ def test_training(model, dtype, placements):
     plain, plain_losses = train(step, state, batch, 1, None)
     assert train(step, state, batch, *placements[0])[0] != plain
     assert_allclose(losses, plain_losses, 1e-5 if dtype == np.float32 else 1e-2)
+
+
+def test_a_module_that_changes_in_place_never_loses_the_change():
+    norm, x = nnx.BatchNorm(1, rngs=nnx.Rngs(0)), jnp.ones((4, 1))
+    with pytest.raises(ValueError, match="changes its argument .*mean.* in place"):
+        jr.reproducible(lambda norm: norm(x))(norm)
+    with pytest.raises(Exception, match="different trace level"):
+        jr.reproducible(lambda: norm(x))()
+    assert norm.mean[...] == 0 < jr.reproducible(lambda norm: (norm(x), norm))(norm)[1].mean[...]
 
 
 def test_data_parallel_training_gathers_no_activations():

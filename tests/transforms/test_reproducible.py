@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import processes
 import pytest
-from flax import nnx
 from jax import P, lax
 from jax.sharding import AxisType
 from meshes import make_mesh
@@ -211,15 +210,6 @@ def test_a_primitive_that_is_new_is_refused():
     new.def_abstract_eval(lambda aval: aval)
     with pytest.raises(NotImplementedError, match="`reduce_median`"):
         jax.eval_shape(jr.reproducible(new.bind), X)
-
-
-def test_a_module_that_changes_in_place_never_loses_the_change():
-    norm, x = nnx.BatchNorm(1, rngs=nnx.Rngs(0)), jnp.ones((4, 1))
-    with pytest.raises(ValueError, match="changes its argument .*mean.* in place"):
-        jr.reproducible(lambda norm: norm(x))(norm)
-    with pytest.raises(Exception, match="different trace level"):
-        jr.reproducible(lambda: norm(x))()
-    assert norm.mean[...] == 0 < jr.reproducible(lambda norm: (norm(x), norm))(norm)[1].mean[...]
 
 
 def test_the_report(capsys):

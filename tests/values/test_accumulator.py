@@ -150,7 +150,7 @@ def test_a_float32_sum_takes_56_bytes():
     )
 
 
-def test_it_can_be_stored_and_exported():
+def test_it_can_be_stored_and_exported(cpu):
     acc = Accumulator.zeros_like({"w": jnp.zeros(2)}, "mean").add({"w": jnp.float32([3e8, 1])})
     export = jax.export.export(
         jax.jit(lambda a, x: a.add({"w": x})), disabled_checks=jr.export_checks()
