@@ -25,7 +25,7 @@ HAS_TORCH = importlib.util.find_spec("torch") is not None
 class Contest:
     """The first contender is ours, and `expected` is what it must give, within `tolerance`."""
 
-    size: int  # bytes of input
+    size: int | None  # bytes of input, if they measure the work
     contenders: dict[str, Callable[[], Any]]
     expected: Any  # None if there is no quick way to know
     tolerance: float
@@ -90,7 +90,7 @@ def best_times(label: str, contest: Contest, rounds: int) -> dict[str, float]:
     """The least time of each contender. They take turns, so that noise hits all alike."""
     _check(label, next(iter(contest.contenders.values()))(), contest)
     best = dict.fromkeys(contest.contenders, math.inf)
-    repeats = max(1, min(200, (8 << 20) // max(contest.size, 1)))
+    repeats = max(1, min(200, (8 << 20) // contest.size)) if contest.size else 1
     for turn in range(rounds + 1):
         for name, contender in contest.contenders.items():
             if turn > 2 and best[name] > 0.15:

@@ -40,7 +40,7 @@ def _running(name: str, devices: int) -> Contest:
         m.temp_size_in_bytes + m.argument_size_in_bytes + m.output_size_in_bytes for m in memory
     ]
     return Contest(
-        1 << 30,
+        None,
         {"ours": ours, "jax": theirs},
         None,
         0,
@@ -56,7 +56,7 @@ def _compiling(name: str) -> Contest:
         jax.jit(function).lower(*given).compile()
 
     return Contest(
-        1 << 30, {"ours": lambda: build(jr.reproducible(step)), "jax": lambda: build(step)}, None, 0
+        None, {"ours": lambda: build(jr.reproducible(step)), "jax": lambda: build(step)}, None, 0
     )
 
 

@@ -18,6 +18,8 @@ import sweep
 import tables
 from harness import ON_GPU, measure
 
+from jaxreduce import _cpu
+
 SUITES = {
     suite.__name__: suite
     for suite in (
@@ -82,7 +84,8 @@ def main() -> None:
             continue
         print(tables.in_full(name, timings), tables.summary(timings), sep="\n", flush=True)
         if options.update_manual:
-            title = f"`{name}`" + f", {options.mib:g} MiB" * (name not in FIXED_SIZES)
+            kernels = "CUDA" if ON_GPU else _cpu.instruction_set()
+            title = f"`{name}`, {kernels}" + f", {options.mib:g} MiB" * (name not in FIXED_SIZES)
             tables.update_manual(
                 name, f"{tables.in_brief(title, timings)}\n{tables.summary(timings)}"
             )

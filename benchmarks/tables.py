@@ -12,7 +12,7 @@ MOST_ROWS = 16
 
 class Timing(NamedTuple):
     label: str
-    size: int  # bytes of input
+    size: int | None  # bytes of input
     seconds: float
     ratios: dict[str, float]  # our speed as a multiple of each other contender's
 
@@ -30,10 +30,12 @@ def _markdown(rows: Sequence[Sequence[str]]) -> str:
 
 def in_full(title: str, timings: Sequence[Timing]) -> str:
     rivals = list(dict.fromkeys(name for timing in timings for name in timing.ratios))
-    rows = [[title, "GB/s", *(f"× {name}" for name in rivals)]]
+    has_rates = all(timing.size for timing in timings)
+    rows = [[title, *["GB/s"] * has_rates, *(f"× {name}" for name in rivals)]]
     for label, size, seconds, ratios in timings:
+        rates = [_figure(size / seconds / 1e9)] if has_rates else []
         columns = [_figure(ratios[name]) if name in ratios else "" for name in rivals]
-        rows.append([label, _figure(size / seconds / 1e9), *columns])
+        rows.append([label, *rates, *columns])
     return _markdown(rows)
 
 
