@@ -112,8 +112,12 @@ def test_the_sweep_draws_every_function():
         import sys; sys.path.insert(0, {str(ROOT / "benchmarks")!r})
         import catalogue, harness, sweep
         jax.config.update("jax_enable_x64", True)
-        cells = list(sweep.sweep(1 << 17, False))
-        print([c.name for c in catalogue.CASES if not any(f"{{c}} " in cell[0] for cell in cells)])
+        cells, missing = [], set(map(str, catalogue.CASES))
+        for cell in sweep.sweep(1 << 17, False):
+            cells.append(cell)
+            if not (missing := {{name for name in missing if f"{{name}} " not in cell[0]}}):
+                break
+        print(list(missing))
         print(all(harness.measure(cell, 1).ratios["jax"] > 0 for cell in cells[:10]))
     """
     assert processes.run(code).split() == ["[]", "True"]

@@ -85,8 +85,9 @@ def mapped(x, axis):
     return (jnp.moveaxis(x, axis, 0),), {}
 
 
-def doubling(function):
-    return lambda xs: function(lambda row: row + row, xs, batch_size=2 + len(xs) // 4)
+def of_the_rows_themselves(function):
+    """Any arithmetic in the mapped function would overflow or wrap in one of the sweeps."""
+    return lambda xs: function(lambda row: row, xs, batch_size=2 + len(xs) // 4)
 
 
 def as_devices(function):
@@ -306,11 +307,11 @@ CASES = [
     ),
     Case(
         "map_reduce",
-        lambda v: 2 * mp.fsum(v),
+        mp.fsum,
         mapped,
         rival=lambda f, xs, batch_size: jnp.sum(jax.vmap(f)(xs), 0),
         has_stand_in=False,
-        wrap=doubling,
+        wrap=of_the_rows_themselves,
     ),
     Case("amin", min),
     Case("amax", max),
