@@ -45,7 +45,11 @@ class Segments {
         segments_(problem.segments),
         width_(problem.width()),
         unit_(all_.options.complex == Complex::kAsPair ? 2 : 1) {
-    if (grouping.values) all_.operands[kFirst].data = grouping.values.get();
+    if (!grouping.values) return;
+    for (int role = 0; role < kernel.operands; ++role) {
+      const ptrdiff_t in_row = all_.operands[role].data - problem.columns.operands[kFirst].data;
+      all_.operands[role].data = grouping.values.get() + in_row;
+    }
   }
 
   void run(Threads& threads) const {

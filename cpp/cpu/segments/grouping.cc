@@ -1,5 +1,6 @@
 #include "cpu/segments/grouping.h"
 
+#include <cstring>
 #include <numeric>
 #include <span>
 
@@ -70,12 +71,15 @@ Grouping group_unsorted(const SegmentProblem& problem, Threads& threads) {
   const Operand& data = problem.columns.operands[kFirst];
   const auto move_values = [&]<class Bits>(Tag<Bits>) {
     grouping.values = allocate<char>(problem.rows * sizeof(Bits));
-    const Bits* const values = reinterpret_cast<const Bits*>(data.data);
-    sort_rows(
-        problem, [values](int64_t row) { return values[row]; },
-        reinterpret_cast<Bits*>(grouping.values.get()), grouping.starts.get(), threads);
+    const auto row_itself = [values = data.data](int64_t row) {
+      Bits bits;
+      std::memcpy(&bits, values + row * sizeof bits, sizeof bits);
+      return bits;
+    };
+    sort_rows(problem, row_itself, reinterpret_cast<Bits*>(grouping.values.get()),
+              grouping.starts.get(), threads);
   };
-  switch (data.size == problem.rows ? size_of(data.dtype) : 0) {
+  switch (data.size / std::max<int64_t>(problem.rows, 1) * size_of(data.dtype)) {
     case 2: move_values(Tag<uint16_t>{}); break;
     case 4: move_values(Tag<uint32_t>{}); break;
     case 8: move_values(Tag<uint64_t>{}); break;

@@ -13,7 +13,7 @@ struct Grouping {
   std::unique_ptr<uint32_t[]> starts;
   // The row in each place. It is null if that is the place itself, in `values` or else in the data.
   std::unique_ptr<uint32_t[]> order;
-  // Rows of one element are moved, since fetching them later would miss the cache for each.
+  // Rows of 2, 4 or 8 bytes are moved, since fetching them later would miss the cache for each.
   std::unique_ptr<char[]> values;
 };
 
