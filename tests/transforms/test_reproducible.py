@@ -124,6 +124,12 @@ def test_small_whole_numbers_give_what_jax_gives(name):
     jax.tree.map(assert_array_equal, exactly(both_ways, x), jax.jit(both_ways)(x))
 
 
+@pytest.mark.parametrize("shape", [(), (40, 1), (33,)], ids=str)
+def test_a_divisor_that_is_broadcast_does_not_become_a_reciprocal(shape):
+    x, y = data.normal((40, 33)), data.normal(shape, seed=1)
+    assert_same_bits(exactly(jnp.divide, x, y), x / y)
+
+
 def test_it_takes_and_returns_what_the_function_does(capsys):
     def function(tree, count, *, mode):
         jax.debug.print("{}", tree["x"].sum())

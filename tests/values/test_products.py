@@ -119,6 +119,17 @@ def test_large_products_agree_with_vecdot(kernels, kind, shape):
     assert_exact_product(found[-2:, -3:], a[-2:], b[:, -3:])
 
 
+def test_doubles_whose_contraction_is_split_among_threads(kernels):
+    a, b = data.normal((9, 30_000), np.float64), data.normal((30_000, 17), np.float64, 1)
+    assert_exact_product(jr.matmul(a, b)[:2, :4], a[:2], b[:, :4])
+
+
+def test_whole_numbers_too_large_for_a_double_to_add(kernels):
+    a, b = np.zeros((20, 32), np.float32), np.full((32, 20), 2**28, np.float32)
+    a[:, 0], a[:, 1], a[:, -1], b[1] = 2**28, np.arange(20), -(2**28), 1
+    assert_same_bits(jr.matmul(a, b), np.broadcast_to(a[:, 1:2], (20, 20)))
+
+
 def test_outputs_that_cancel_are_summed_again(cpu):
     a, b = structured("orthogonal", 64, 300, 64)
     assert counted("compensated", jr.matmul, a, b)[1]
