@@ -13,7 +13,8 @@ set(keep_in_registers --param=sra-max-scalarization-size-Ospeed=2048 -fschedule-
 
 # Parsing these takes a quarter of the time of a unit of vector code.
 set(slow_headers <algorithm> <math.h> <string_view>)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT JAXREDUCE_BASELINE_ONLY)
+  set(has_avx ON)
   list(APPEND slow_headers <immintrin.h>)
 endif()
 
@@ -43,7 +44,7 @@ endfunction()
 set(all_units staging scatter products row_softmax scan ranks ${FAMILIES})
 add_vector_code(baseline 16 "${all_units}")
 add_vector_code(baseline_single 0 scatter)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT JAXREDUCE_BASELINE_ONLY)
+if(has_avx)
   target_compile_definitions(cpu PRIVATE JR_HAS_AVX)
   # GCC clears small structs with `rep stos`, which takes longer than a small reduction.
   target_compile_options(settings INTERFACE "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-mstringop-strategy=libcall>")
