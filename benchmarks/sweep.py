@@ -15,7 +15,9 @@ from harness import Cell, Contest, jitted
 from reductions import host_noise
 from segments import make_ids
 
+import jaxreduce as jr
 from jaxreduce import _cpu
+from jaxreduce._kernels.dtypes import inexact_of
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 from catalogue import CASES, Case, by_id  # noqa: E402
@@ -27,6 +29,15 @@ MANY_AXES = {
     str(case) for case in CASES if case.arguments is Case.arguments and "arg" not in case.name
 } - {"psum", "pmean"}
 DATA = ("normal", "normal", "normal", "NaN", "zeros", "ties", "cancelling")
+# The tests force several blocks on map_reduce.
+OURS = {"map_reduce": lambda xs: jr.map_reduce(lambda row: row, xs)}
+TWINS: dict[str, Callable[..., Any]] = {
+    "segment_prod": jax.ops.segment_prod,
+    # For integers, JAX truncates 1 / ord to 0, and so gives 1 without reading them.
+    "vector_norm": lambda x, **options: jnp.linalg.vector_norm(
+        x.astype(inexact_of(x.dtype)), **options
+    ),
+}
 
 
 def draw_shape(rng: np.random.Generator, count: float) -> tuple[int, ...]:
@@ -89,8 +100,7 @@ def calls_of(case: Case, axis: Any, ids: Any, masked: bool, x: Any) -> list[Any]
     else:
         where = host_noise(x.shape) > -1 if masked else None
         call = case(x, axis, where, lambda *arguments, **options: (arguments, options))
-    twin = jax.ops.segment_prod if case.name == "segment_prod" else case.twin
-    return [(case.ours, call), (twin, call)]
+    return [(OURS.get(case.name, case.ours), call), (TWINS.get(case.name, case.twin), call)]
 
 
 def prepare(calls: Callable[..., Any], x_of: Callable[[], jax.Array], gradient: bool) -> Contest:

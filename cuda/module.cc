@@ -54,6 +54,8 @@ class Backend {
   }
 
   void run(const SegmentProblem& problem, const Signature& reducer) const {
+    require(reducer.operands == 1 || problem.columns.options.complex == Complex::kAsPair,
+            "this reduction has a segment form on the CPU alone");
     run_segments(problem, static_cast<const Kernel&>(reducer), scratch_, current_tuning(), stream_);
   }
 

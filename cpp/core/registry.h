@@ -32,22 +32,24 @@ struct Signature {
   bool positional;
   int state_bytes;
   const Signature* slow_path;
+  const Signature* first_read;
 };
 
 // `Compiled<R>::kValue` is a back end's code for the reducer R.
 template <class Reducer, template <class> class Compiled>
 constexpr Signature signature_of() {
-  const Signature* slow_path = nullptr;
-  if constexpr (!std::is_void_v<typename Reducer::SlowPath>) {
-    slow_path = &Compiled<typename Reducer::SlowPath>::kValue;
-  }
+  const auto find = []<class R>(Tag<R>) -> const Signature* {
+    if constexpr (!std::is_void_v<R>) return &Compiled<R>::kValue;
+    return nullptr;
+  };
   return {kDTypeOf<typename Reducer::Input>,
           kDTypeOf<typename Reducer::Output>,
           Reducer::kOperands,
           Reducer::kOutputs,
           Reducer::kPositional,
           sizeof(typename Reducer::State) / Reducer::kLanesPerState,
-          slow_path};
+          find(Tag<typename Reducer::SlowPath>{}),
+          find(Tag<typename Reducer::FirstRead>{})};
 }
 
 struct Reduction {

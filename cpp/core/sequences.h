@@ -28,6 +28,9 @@ struct SoftmaxProblem {
   // `parts` gets the outputs of ExponentialSum.
   const char* peaks = nullptr;
   const char* scaled_sums = nullptr;
+  // If there are ids, x is [1][rows][width], and those two are [segments][width].
+  Operand ids;
+  int64_t segments = 0;
   Options options;
   ResultBuffer parts[kParts] = {};
   int part_count = 0;

@@ -82,6 +82,8 @@ NB_MODULE(_cpu, module) {
   Handlers handlers = common_handlers<Backend>();
   handlers["jaxreduce_row_softmax_v1"] =
       handler<Backend, PlainTarget<SoftmaxProblem, decode_row_softmax>>;
+  handlers["jaxreduce_segment_softmax_v1"] =
+      handler<Backend, PlainTarget<SoftmaxProblem, decode_segment_softmax>>;
   define_handlers(module, handlers);
   module.def("kernels", [] {
     nb::list records;

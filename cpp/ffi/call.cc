@@ -309,11 +309,12 @@ const Signature& decode_segments(const Call& call, Stage stage, const Registry& 
   const Buffer data = argument(call.args, 0), ids = argument(call.args, 1);
   const Buffer first = result(call.rets, 0);
   const bool pair = columns.options.complex == Complex::kAsPair;
-  require((pair || reducer.operands == 1) &&
+  const bool partial = stage == Stage::kPartial;
+  const bool reads_twice = reducer.first_read && !partial && call.arg_count == 2;
+  require((pair || reducer.operands == 1 || reads_twice) &&
               !(data.complex && columns.options.complex == Complex::kBothParts) &&
               !reducer.positional,
           "this reduction has no segment form");
-  const bool partial = stage == Stage::kPartial;
   require(data.shape.size() == 2 &&
               (partial || (first.shape.size() == 2 && first.shape[1] == data.shape[1])),
           "the data and the results must be matrices of one width");

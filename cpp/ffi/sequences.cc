@@ -62,11 +62,11 @@ ResultBuffer read_result(const Call& call, size_t index, int64_t size, const Seq
   return {buffer.data, buffer.dtype};
 }
 
-const char* read_part(const Call& call, size_t index, const Sequences& x) {
+const char* read_part(const Call& call, size_t index, const Sequences& x, int64_t count) {
   const Buffer part = argument(call.args, index);
-  require(is_real(part) && part.dtype == (x.wide() ? DType::kF64 : DType::kF32) &&
-              part.size == x.count(),
-          "each sequence needs a peak and a scaled sum, in working precision");
+  require(
+      is_real(part) && part.dtype == (x.wide() ? DType::kF64 : DType::kF32) && part.size == count,
+      "each sequence needs a peak and a scaled sum, in working precision");
   return part.data;
 }
 
@@ -117,9 +117,28 @@ void decode_softmax(const ffi::Dictionary& attributes, Call& call, SoftmaxProble
   call.op = "softmax";
   read_optional_attributes(attributes, 0, call);
   Sequences& x = problem.x = read_sequences(call);
-  problem.peaks = read_part(call, 1, x);
-  problem.scaled_sums = read_part(call, 2, x);
+  problem.peaks = read_part(call, 1, x, x.count());
+  problem.scaled_sums = read_part(call, 2, x, x.count());
   x.mask = read_mask(call, 3, x.size);
+  require(call.ret_count == 1, "the number of results is wrong");
+  problem.probabilities = read_result(call, 0, x.size, x);
+}
+
+void decode_segment_softmax(const ffi::Dictionary& attributes, Call& call,
+                            SoftmaxProblem& problem) {
+  call.op = "softmax";
+  read_optional_attributes(attributes, 0, call);
+  require(call.arg_count == 4, "the number of arguments is wrong");
+  const Sequences& x = problem.x = read_sequences(call);
+  const Buffer peaks = argument(call.args, 1), ids = argument(call.args, 3);
+  require(x.outer == 1 && peaks.shape.size() == 2 && peaks.shape[1] == x.inner,
+          "x must have the shape [1, rows, width], and the peaks [segments, width]");
+  require(!is_float(ids.dtype) && ids.size == x.length, "there must be an integer id for each row");
+  problem.ids = {ids.data, ids.dtype, ids.size};
+  problem.segments = peaks.shape[0];
+  require(problem.segments <= kMaxSegmentRows, "there are too many segments");
+  problem.peaks = read_part(call, 1, x, peaks.size);
+  problem.scaled_sums = read_part(call, 2, x, peaks.size);
   require(call.ret_count == 1, "the number of results is wrong");
   problem.probabilities = read_result(call, 0, x.size, x);
 }

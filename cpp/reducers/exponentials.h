@@ -48,6 +48,7 @@ struct TopTwo : Reducer<T> {
 // The second operand is the runner-up. The outputs are those of LogSumExp.
 template <class T>
 struct ExponentialSum : Reducer<T, double> {
+  using FirstRead = TopTwo<T>;
   static constexpr int kOperands = 2;
   static constexpr int kOutputs = 4;
   static constexpr const char* kOutputNames = LogSumExp<T>::kOutputNames;

@@ -52,6 +52,8 @@ struct Reducer {
   using Word = WordType;
   using Output = OutputType;
   using SlowPath = void;
+  // A reducer whose first output, for the same terms, is the second operand of this one.
+  using FirstRead = void;
 
   static constexpr int kOperands = 1;
   static constexpr int kOutputs = 1;

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxreduce._functions import extremes, logsumexp, norms, sums, variance
 from jaxreduce._functions.accumulator import Accumulator
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.call import Axes, Operands
@@ -17,9 +18,26 @@ from jaxreduce._lowering import specs
 from jaxreduce._primitives import records
 from jaxreduce._primitives.elementwise import loadable
 from jaxreduce._primitives.groups import Along
-from jaxreduce._primitives.softmax import top_two_p
+from jaxreduce._primitives.reduction import Reduction
 
 Arrays = list[Array]
+top_two_p = Reduction("top_two", lambda pool, call, operands: {"runner_up": pool.max(operands.x)})
+
+# A single block needs no accumulator.
+_AT_ONCE: dict[str, Callable[..., Any]] = {
+    function.__name__: function
+    for function in (
+        sums.sum,
+        sums.mean,
+        norms.sum_squares,
+        norms.l2_norm,
+        variance.var,
+        variance.std,
+        extremes.min,
+        extremes.max,
+        logsumexp.logsumexp,
+    )
+}
 
 
 class _Shards:
@@ -84,6 +102,9 @@ class Blocks:
     def reduce(self, op: str, shared: Arrays, rows: Arrays) -> Arrays:
         def run(rows: Arrays, names: tuple[Any, ...]) -> tuple[Arrays, Arrays]:
             devices = (*names, *self.devices)
+            if 0 < len(rows[0]) <= self.size:
+                found = zip(self.function(shared, rows), self.axes, strict=True)
+                return [_AT_ONCE[op](y, axes, axis_name=devices) for y, axes in found], []
             if op == "logsumexp":
                 return self._logsumexp(shared, rows, devices), []
             held = self.loop(

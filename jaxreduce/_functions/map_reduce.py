@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from jaxreduce._functions.arguments import Axis, AxisName
 from jaxreduce._functions.block_derivatives import reduced
 from jaxreduce._functions.blocks import Arrays, Blocks
 from jaxreduce._kernels import dtypes, ffi
+from jaxreduce._kernels.call import Axes
 from jaxreduce._lowering import specs
 
 NAME = "map_reduce"
@@ -22,6 +23,8 @@ OPS = (*tally.OPS, "logsumexp")
 # The elements of a block's largest array. Fewer would not keep two threads busy, and more would
 # not stay in cache.
 BLOCK_ELEMENTS = 1 << 19
+# Each block updates the accumulator, whose record for an output is as large as this many terms.
+TERMS_PER_RECORD = 16
 
 
 def _rows_of(xs: Any) -> tuple[Arrays, Any]:
@@ -50,12 +53,14 @@ def _largest_array(jaxpr: Any) -> int:
     return max([1, *sizes, *map(_largest_array, inner)])
 
 
-def _block_size(batch_size: Any, traced: Any) -> int:
+def _block_size(batch_size: Any, traced: Any, axes: Sequence[Axes]) -> int:
     if batch_size is None:
-        return max(
-            BLOCK_ELEMENTS // max(_largest_array(traced.jaxpr), *(a.size for a in traced.in_avals)),
-            1,
+        outputs = sum(
+            math.prod(n for d, n in enumerate(aval.shape, 1) if d not in own)
+            for aval, own in zip(traced.out_avals, axes, strict=True)
         )
+        largest = max(_largest_array(traced.jaxpr), *(a.size for a in traced.in_avals))
+        return max(max(BLOCK_ELEMENTS, TERMS_PER_RECORD * outputs) // largest, 1)
     if not hasattr(arguments.static(NAME, "batch_size", batch_size), "__index__") or batch_size < 1:
         raise ValueError(
             f"jr.{NAME}: `batch_size` is {batch_size!r}. Pass a positive integer, or None."
@@ -98,7 +103,8 @@ def map_reduce(
         xs: An array or a pytree of them, with one length along their first axis.
         op: One of the ops of an `Accumulator`, or "logsumexp".
         axis: The axes of `jax.vmap(f)(xs)` to reduce. They include 0, and None means all.
-        batch_size: The rows in a block. By default a block fits in cache.
+        batch_size: The rows in a block. By default it fits in cache, or is about the size of
+            the accumulator if that is larger.
         axis_name: Axes of a `shard_map`, `pmap` or `vmap` to reduce over in the same rounding.
 
     Returns:
@@ -141,7 +147,7 @@ def map_reduce(
     blocks = Blocks(
         function,
         axes,
-        _block_size(batch_size, traced),
+        _block_size(batch_size, traced, axes),
         bool(stacked),
         arguments.device_axes(NAME, axis_name),
     )

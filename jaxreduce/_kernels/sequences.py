@@ -33,6 +33,11 @@ def softmax(
     return _call(platform, "softmax", [(x.shape, dtype)], [x, peaks, sums, mask])[0]
 
 
+def segment_softmax(x: Array, peaks: Array, sums: Array, ids: Array) -> Array:
+    """On the CPU, the probabilities of a matrix whose rows look their parts up by id."""
+    return _call("cpu", "segment_softmax", [(x.shape, peaks.dtype)], [x[None], peaks, sums, ids])[0]
+
+
 def row_softmax(
     op: str, x: Array, mask: Array | None, result_dtypes: Sequence[DType]
 ) -> list[Array]:

@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from jaxreduce._kernels import dtypes, ffi
 from jaxreduce._kernels.call import Call, Operands
+from jaxreduce._kernels.catalogue import find
 from jaxreduce._lowering.bits import as_bits, from_bits
 from jaxreduce._lowering.ids import as_index, filled, first_set, rows_at, with_rows
 
@@ -25,6 +26,8 @@ FEW_STATE_BYTES = 8192
 # Slow-path states are wide, and XLA reserves their memory even if no output needs them. So they are
 # made for some outputs at a time: for an eighth of them, and for at least this many.
 SLOW_ROUNDS, LEAST_SLOW_BATCH = 8, 256
+# These read a segment twice. Only the CPU's kernel does both reads, and only of rows that it holds.
+_ZIPPED = {"grid_logsumexp": "zipped_logsumexp", "grid_softmax": "zipped_softmax"}
 
 
 def reduce(
@@ -36,7 +39,12 @@ def reduce(
 ) -> list[Array]:
     """`split` has the mesh axes of each reduced dimension, and `sizes` is the unsplit shape."""
     names = (*call.devices, *(name for entry in split.values() for name in entry))
-    if math.prod(map(lax.axis_size, names)) == 1:
+    alone = math.prod(map(lax.axis_size, names)) == 1
+    reads_twice = call.segments is not None and call.kernel.operation in _ZIPPED
+    if reads_twice and not (alone and platform == "cpu"):
+        runner_up = reduce(platform, _first_read(call), operands, split, sizes)[0]
+        call, operands = _zipped(call, operands, runner_up)
+    if alone:
         return ffi.reduce(platform, call, operands)
     if call.kernel.positional:
         return [_global_position(platform, call, operands, split, sizes, names)]
@@ -53,6 +61,22 @@ def reduce(
         return ffi.reduce(platform, call, operands)
     results = (_by_terms if few else _along_axes)(platform, call, operands, names)
     return [result[: math.prod(shape)].reshape(shape) for result in results]
+
+
+def _first_read(call: Call) -> Call:
+    dtype = call.kernel.term_dtype
+    return call._replace(kernel=find("top_two", dtype)).giving(runner_up=dtype)
+
+
+def _zipped(
+    call: Call, operands: Operands[Array], runner_up: Array
+) -> tuple[Call, Operands[Array]]:
+    """The second read, of pairs of an element and the runner-up of its segment."""
+    assert operands.y is not None
+    x, index = operands.x.astype(runner_up.dtype), as_index(operands.y[:, 0], call.segments)
+    pairs = lax.complex(x, x if 0 in runner_up.shape else rows_at(runner_up, index))
+    kernel = find(_ZIPPED[call.kernel.operation], pairs.dtype)
+    return call._replace(kernel=kernel), operands._replace(x=pairs)
 
 
 def _states_per_output(call: Call) -> int:

@@ -14,6 +14,7 @@ from jaxreduce._kernels.catalogue import find
 from jaxreduce._kernels.dtypes import DType
 from jaxreduce._kernels.labels import Labels, Signature
 from jaxreduce._lowering import exchange
+from jaxreduce._lowering.ids import as_index
 from jaxreduce._lowering.operations import (
     Operation,
     Shard,
@@ -73,6 +74,36 @@ class Probabilities(Operation):
                 signature.results[0].dtype
             )
         ]
+
+
+@dataclasses.dataclass(frozen=True)
+class SegmentProbabilities(Probabilities):
+    """From x, the peak and the size of each segment, and the ids. A dropped row gets 0."""
+
+    segment: int  # the label that the ids index
+
+    def _operands(self, signature: Signature, values: Sequence[Array]) -> Any:
+        order = signature.results[0].labels
+        x, peak, size, ids = (
+            aligned(native(v), labels, (self.segment, *order))
+            for v, labels in zip(values, signature.operands, strict=True)
+        )
+        index = as_index(ids, peak.shape[0])
+        peak, size = (_rows_of(table, index) for table in (peak, size))
+        return x[0], peak[0], size[0], index[0] >= 0
+
+    def run(self, shard: Shard, *values: Array) -> list[Array]:
+        x, peak, size, ids = map(native, values)
+        if shard.platform != "cpu" or len(shard.signature.results[0].labels) > 2:
+            return super().run(shard, *values)
+        x = x if dtypes.is_inexact(x.dtype) else x.astype(peak.dtype)
+        return [sequences.segment_softmax(x, peak, size, ids)]
+
+
+def _rows_of(table: Array, index: Array) -> Array:
+    if table.shape[0] == 0:
+        return jnp.zeros((1, *table.shape[1:]), table.dtype)
+    return jnp.take_along_axis(table, jnp.maximum(index, 0), 0, "promise_in_bounds")
 
 
 @dataclasses.dataclass(frozen=True)

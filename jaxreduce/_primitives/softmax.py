@@ -16,11 +16,16 @@ from jaxreduce._kernels.catalogue import find
 from jaxreduce._kernels.dtypes import DType
 from jaxreduce._kernels.labels import Signature
 from jaxreduce._lowering import specs
-from jaxreduce._lowering.exponentials import Exponentials, Probabilities, plain_outputs
+from jaxreduce._lowering.exponentials import (
+    Exponentials,
+    Probabilities,
+    SegmentProbabilities,
+    plain_outputs,
+)
 from jaxreduce._primitives import labelled
 from jaxreduce._primitives.derivative import differentiable
 from jaxreduce._primitives.elementwise import keep, nan_where, widen
-from jaxreduce._primitives.groups import Along, Groups
+from jaxreduce._primitives.groups import Along, ById, Groups
 from jaxreduce._primitives.reduction import Reduction
 from jaxreduce._primitives.stand_ins import Pool
 from jaxreduce._primitives.symmetric import Symmetric
@@ -50,7 +55,6 @@ def _stand_in(pool: Pool, call: Call, operands: Operands[Array]) -> Outputs:
 
 
 logsumexp_p = Reduction("logsumexp", _stand_in)
-top_two_p = Reduction("top_two", lambda pool, call, operands: {"runner_up": pool.max(operands.x)})
 exponentials_p = labelled.new_labelled("exponentials")
 
 
@@ -58,10 +62,8 @@ def _exponentials(groups: Groups, x: Array, op: str, outputs: dict[str, DType]) 
     """The first outputs of a kernel. For the op "softmax", the probabilities come before them."""
     x, dtype = lax.stop_gradient(x), dtypes.working(next(iter(outputs.values())))
     if not isinstance(groups, Along):
-        runner_up = groups.reduce(top_two_p, find("top_two", dtype), {"runner_up": dtype}, x)
-        pairs = lax.complex(widen(x, dtype), groups.spread(runner_up["runner_up"]))
-        kernel = find("zipped_logsumexp" if op == "logsumexp" else "zipped_softmax", pairs.dtype)
-        return groups.reduce(logsumexp_p, kernel, outputs, pairs)
+        kernel = find("grid_logsumexp" if op == "logsumexp" else "grid_softmax", dtype)
+        return groups.reduce(logsumexp_p, kernel, outputs, x)
     operands = Operands(x, groups.mask)
     results = tuple(
         labelled.along(operands.shape(), () if name == "probabilities" else groups.axes, own)
@@ -116,6 +118,14 @@ def shifted(x: Array, peak: Array, mask: Array | None) -> Array:
     return keep(mask, keep(mask, x) - keep(mask, peak), -jnp.inf)
 
 
+def _looked_up(groups: ById, x: Array, peak: Array, size: Array) -> Array:
+    row, column, segment = range(3)
+    operands = (row, column), (segment, column), (segment, column), (row,)
+    signature = Signature(operands, (labelled.along(x.shape, (), peak.dtype),), whole=(segment,))
+    values = x, peak, size, groups.ids
+    return labelled.bind(exponentials_p, SegmentProbabilities(segment), signature, values)[0]
+
+
 @differentiable
 def softmax(
     groups: Groups, x: Array, parts: Outputs, *, empty_is_zero: bool = False, quickly: bool = False
@@ -127,12 +137,13 @@ def softmax(
     if "probabilities" in parts:
         return parts["probabilities"]
     live, peak, size = groups.live(x), parts["peak"], parts["scaled_sum"]
-    peak = groups.spread(keep(peak != -jnp.inf, peak) if empty_is_zero else peak)
+    peak = keep(peak != -jnp.inf, peak) if empty_is_zero else peak
     if quickly:
-        return keep(
-            live, jnp.exp(shifted(widen(x, peak.dtype), peak, live)) * groups.spread(1 / size)
-        )
-    operands = [x, peak, groups.spread(size), *([] if live is None else [live])]
+        drops = shifted(widen(x, peak.dtype), groups.spread(peak), live)
+        return keep(live, jnp.exp(drops) * groups.spread(1 / size))
+    if isinstance(groups, ById):
+        return _looked_up(groups, x, peak, size)
+    operands = [x, peak, size, *([] if live is None else [live])]
     result = labelled.along(Operands(x, live).shape(), (), peak.dtype)
     signature = Signature((result.labels,) * len(operands), (result,))
     return labelled.bind(exponentials_p, Probabilities(), signature, operands)[0]

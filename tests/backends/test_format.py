@@ -253,6 +253,12 @@ def test_records_and_sequences():
     )
     assert_array_equal(call("row_softmax", results[1:], x, op="parts"), parts)
     assert_allclose(np.ravel(call("row_softmax", results[1:], x, op="logsumexp")), LOGSUMEXP, 1e-6)
+    tables = call(
+        "segment", [((1, 1), np.float32)] * 4, x[0], np.zeros(4, np.int8), op="grid_softmax_f32"
+    )
+    assert_array_equal(np.ravel(tables), np.ravel(parts))
+    looked_up = one("segment_softmax", x.shape, np.float32, x, *tables[:2], np.int8([0, 0, 1, -1]))
+    assert_array_equal(looked_up, probabilities * kept)
     assert (
         one(
             "segment",
@@ -271,7 +277,7 @@ def test_exports_may_name_every_target():
     targets = {check.is_custom_call() for check in jr.export_checks()}
     assert targets >= {
         f"jaxreduce_{name}_v1"
-        for name in ("records", "softmax", "row_softmax", "cumsum", "quantile")
+        for name in ("records", "softmax", "row_softmax", "segment_softmax", "cumsum", "quantile")
     }
     assert targets >= {
         f"jaxreduce_{name}_v1"

@@ -102,7 +102,7 @@ def test_bad_input(call, error, message):
 
 
 def call_handler(target="reduce", arguments=(X,), results=(((3, 1), np.float32),), **changes):
-    attributes = {} if target in ("softmax", "cumsum") else {"op": "sum_f32"}
+    attributes = {} if target in ("softmax", "segment_softmax", "cumsum") else {"op": "sum_f32"}
     if target in ("reduce", "partial", "combine"):
         attributes |= {"axes": [1], "orders": [], "flags": np.int32(0), "ddof": np.float64(0)}
     attributes |= changes
@@ -236,6 +236,7 @@ GOOD_CALLS = {
     },
     "softmax": {"arguments": (CUBE, X[:, 0], X[:, 0]), "results": LIKE_CUBE},
     "row_softmax": {"op": "softmax", "arguments": (CUBE,), "results": LIKE_CUBE},
+    "segment_softmax": {"arguments": (X[None], X, X, IDS), "results": [(X.shape, np.float32)]},
     "cumsum": {"reverse": False, "skip_nan": False, "arguments": (CUBE,), "results": LIKE_CUBE},
     "quantile": {
         "op": "linear",
@@ -262,6 +263,12 @@ MALFORMED = [
     ("row_softmax", {"op": "sum"}, "op must be"),
     ("row_softmax", {"arguments": (X[None],)}, "must be rows"),
     ("row_softmax", {"results": LIKE_CUBE + [((3,), np.float32)] * 5}, "number of results"),
+    ("segment_softmax", {"arguments": (X[None], X, X)}, "number of arguments"),
+    ("segment_softmax", {"arguments": (X[None], X.T, X.T, IDS)}, "segments, width"),
+    ("segment_softmax", {"arguments": (X[None], X, X[:2], IDS)}, "a peak and a scaled sum"),
+    ("segment_softmax", {"arguments": (X[None], X, X, IDS[:2])}, "id for each row"),
+    ("segment_softmax", {"arguments": (X[None], X, X, X[:, 0])}, "an integer id"),
+    ("segment_softmax", {"results": [((3, 3), np.float32)]}, "wrong size"),
     ("cumsum", {"arguments": (CUBE > 0,)}, "real floats"),
     ("cumsum", {"arguments": (CUBE, RECORDS[:2])}, "words of their layout"),
     ("cumsum", {"results": [(CUBE.shape, np.int32)]}, "cannot give"),
@@ -278,7 +285,7 @@ MALFORMED = [
     ("target", "changes", "message"), MALFORMED, ids=lambda v: v if isinstance(v, str) else ""
 )
 def test_malformed_calls_for_records_and_sequences(request, target, changes, message):
-    if target == "row_softmax" and (
+    if target.endswith("_softmax") and (
         jax.default_backend() != "cpu" or request.config.getoption("--emulate-cuda")
     ):
         pytest.skip("this target is for the CPU alone")

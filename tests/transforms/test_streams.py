@@ -28,7 +28,9 @@ def same_leaves(a, b):
 
 
 @every_op
-@pytest.mark.parametrize(("axis", "batch_size"), [(0, 7), (None, None), ((0, -1), 1)], ids=str)
+@pytest.mark.parametrize(
+    ("axis", "batch_size"), [(0, 7), (None, 9), ((0, -1), 1), (0, None)], ids=str
+)
 def test_map_reduce_has_the_bits_of_the_one_shot_function(op, axis, batch_size):
     xs = {"x": data.normal((23, 4, 30)) * 9, "y": data.cancelling((23, 3), 0, jnp.bfloat16)}
 

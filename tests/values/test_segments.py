@@ -74,10 +74,10 @@ def test_every_row_reaches_its_segment(kernels, kind, rows, width, segments):
 def test_unsorted_rows_go_straight_into_a_table(kernels, dtype, width):
     ids, x = make_ids("uniform", 700, 9), (1 + data.normal((700, width)) / 8).astype(dtype)
     tables, terms = _cpu.counters()["tables"], grouped(x, ids, 9)
-    for name in ("sum", "mean", "prod", "logsumexp"):
+    for name in ("sum", "mean", "prod"):
         assert_keeps_promise(name, getattr(jr, f"segment_{name}")(x, ids, 9), terms)
     assert_array_equal(jr.segment_min(x, ids, 9), jax.ops.segment_min(x, ids, 9))
-    assert kernels == "cuda" or _cpu.counters()["tables"] - tables == 5
+    assert kernels == "cuda" or _cpu.counters()["tables"] - tables == 4
 
 
 @pytest.mark.parametrize("segments", [30, 50_000])
@@ -190,6 +190,32 @@ def test_softmax():
     )
     gradient = jax.grad(lambda x: jr.segment_logsumexp(x, ids, 4).sum())(x)
     assert_allclose(gradient, jr.segment_softmax(x, ids, 4))
+
+
+@pytest.mark.parametrize("kind", ["sorted", "skewed"])
+@pytest.mark.parametrize(
+    ("rows", "width", "segments", "dtype"),
+    [
+        (3000, 1, 400, np.float32),
+        (3000, 1, 9, jnp.bfloat16),
+        (900, 3, 40, np.float64),
+        (400, 37, 11, np.float32),
+        (250, 1100, 4, np.float64),
+        (600_000, 1, 2, np.float32),
+    ],
+)
+def test_softmaxes_have_the_bits_of_masked_rows(kernels, kind, rows, width, segments, dtype):
+    """Short, long and huge segments, narrow and wide, each have their own way to read twice."""
+    ids, x = make_ids(kind, rows, segments), (8 * data.normal((rows, width))).astype(dtype)
+    if segments > 2:
+        x[[3, 100, 200], 0] = np.nan, np.inf, -np.inf
+    x[(ids < 0) | (ids >= segments)] = np.nan
+    mask = (ids == np.arange(segments)[:, None])[..., None]
+    totals = np.asarray(jr.logsumexp(x[None], 1, where=mask))
+    assert_same_bits(jr.segment_logsumexp(x, ids, segments), totals)
+    expected = np.asarray(jr.softmax(np.broadcast_to(x, (segments, *x.shape)), 1, where=mask))
+    expected = np.where(mask & (totals[:, None] != -np.inf), expected, 0).sum(0).astype(dtype)
+    assert_same_bits(jr.segment_softmax(x, ids, segments), expected)
 
 
 IDS = np.array([2, 0, 2, -1, 0, 2, 7, 1])

@@ -85,7 +85,8 @@ void Reader::read(const Operand (&operands)[kRoles], const Patch& patch, const K
 // Lanes past the end of a run are masked or thrown away, so they only have to be readable.
 bool Reader::lies_in_vectors(const Operand& operand, const Patch& patch, int role) const {
   const int64_t last_run = patch.origin[role] + (patch.runs - 1) * patch.run_stride[role];
-  return !patch.tables[role] && patch.run_order.empty() && patch.stride[role] == 1 &&
+  const bool in_order = patch.run_order.empty() || patch.run_stride[role] == 0;
+  return !patch.tables[role] && in_order && patch.stride[role] == 1 &&
          last_run + staging_.padded(patch.length) <= operand.size;
 }
 
@@ -116,7 +117,7 @@ Stream Reader::read_one(const Source& source, const Patch& patch) {
   const int runs = run_stride == 0 ? 1 : patch.runs;
   const bool needs_zeros = patch.ragged && role == kMask;
   if (patch.tables[role]) return gather(source, patch, runs, patch.length);
-  if (!patch.run_order.empty()) {
+  if (!patch.run_order.empty() && run_stride != 0) {
     return stride == 1 ? collect(source, patch) : gather(source, patch, runs, patch.length);
   }
 

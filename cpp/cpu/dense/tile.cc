@@ -26,7 +26,22 @@ void Tile::fold(const Operand (&operands)[kRoles], const Patch& patch, Panel& pa
 }
 
 void Tile::fold(const Panel& panel, int first_lane) {
-  in_mode(kernel_.mode, [&] { kernel_.fold(at(states_, first_lane), panel, problem_.options); });
+  const auto fold_panel = [&](const Panel& whole) {
+    in_mode(kernel_.mode, [&] { kernel_.fold(at(states_, first_lane), whole, problem_.options); });
+  };
+  kernel_.first_read&& kernel_.operands == 1 ? fold_panel(with_first_read(panel))
+                                             : fold_panel(panel);
+}
+
+Panel Tile::with_first_read(Panel panel) {
+  const Kernel& first = *static_cast<const Kernel*>(kernel_.first_read);
+  const int lanes = workspace_.staging.lanes;
+  const States states = spare(panel.groups * lanes);
+  in_mode(first.mode, [&] { first.fold(states, panel, problem_.options); });
+  first.finish(states, problem_.options,
+               {{workspace_.first_results}, 1, panel.groups * lanes, nullptr});
+  panel.streams[kSecond] = {workspace_.first_results, 0, lanes * size_of(first.output)};
+  return panel;
 }
 
 void Tile::merge_lanes(States into, States from, int64_t count) {

@@ -24,6 +24,7 @@ struct Workspace {
   alignas(64) char states[2][kStateBytes];
   int64_t tables[kRoles][kMaxTileLanes];
   int32_t lane_positions[kMaxTileLanes];
+  alignas(64) char first_results[kMaxTileLanes * 8];
 };
 
 // A bit for each output of a tile.
@@ -48,6 +49,7 @@ class Tile {
   void clear();
 
   // Folds a patch into the states from `first_lane` on. `panel` brings positions and freshness.
+  // A kernel that has a first read and takes one operand must get all its terms in one fold.
   void fold(const Operand (&operands)[kRoles], const Patch& patch, Panel& panel, int first_lane);
   void fold(const Panel& panel, int first_lane);
 
@@ -86,6 +88,7 @@ class Tile {
   int groups(int64_t lanes) const { return workspace_.staging.groups(lanes); }
   int words() const { return kernel_.state_bytes / (kernel_.word_bytes == 4 ? 4 : 8); }
   States spare(int lanes) const;
+  Panel with_first_read(Panel panel);
   void merge_lanes(States into, States from, int64_t count);
   void pack(char* to, int64_t pitch, int count) const;
   void fold_initial(Range outputs);

@@ -45,8 +45,9 @@ class Segments {
         segments_(problem.segments),
         width_(problem.width()),
         unit_(all_.options.complex == Complex::kAsPair ? 2 : 1) {
+    if (kernel.first_read && unit_ == 1) kernel_.operands = 1;
     if (!grouping.values) return;
-    for (int role = 0; role < kernel.operands; ++role) {
+    for (int role = 0; role < kernel_.operands; ++role) {
       const ptrdiff_t in_row = all_.operands[role].data - problem.columns.operands[kFirst].data;
       all_.operands[role].data = grouping.values.get() + in_row;
     }
@@ -96,7 +97,24 @@ class Segments {
       one.results[k].data += segment * width_ * size_of(one.results[k].dtype);
     }
     one.exchange.first = -segment * width_;
+    if (kernel_.first_read && kernel_.operands == 1) return read_twice(one, threads);
     run_outputs(one, kernel_, staging_, threads);
+  }
+
+  void read_twice(Problem one, Threads& threads) const {
+    const Kernel& first = *static_cast<const Kernel*>(kernel_.first_read);
+    const int64_t size = staging_.padded(width_);
+    std::vector<char> found(size * size_of(first.output));
+    const ResultBuffer wanted = std::exchange(one.results[0], {found.data(), first.output});
+    one.result_count = 1;
+    run_outputs(one, first, staging_, threads);
+
+    one.results[0] = wanted, one.result_count = all_.result_count;
+    one.operands[kSecond] = {found.data(), first.output, size};
+    one.plan.reduced.axis[0].stride.of[kSecond] = 0;
+    Kernel second = kernel_;
+    second.operands = 2;
+    run_outputs(one, second, staging_, threads);
   }
 
   // The empty segments from `first` on, if they are enough to be worth a fill.
@@ -190,8 +208,7 @@ class Segments {
   // Returns whether all the segment's outputs are decided.
   bool reduce_at_once(int64_t segment, Workspace& workspace) const {
     static_assert(kShortSegment <= kMaxStepsAtOnce);
-    const int rows = length(segment), capacity = kTileBytes / size_of(kernel_.input);
-    const int most = std::min(capacity / int(std::bit_ceil(unsigned(rows))), kMaxTileLanes);
+    const int rows = length(segment), most = fitting(rows);
     Tile tile(all_, kernel_, workspace, 0);
     for (int64_t column = 0; column < width_; column += most) {
       Patch patch =
@@ -206,22 +223,26 @@ class Segments {
 
   // A segment's last vector spills into the lanes of the next, whose first fold starts afresh.
   void fold_wide(Tile& tile, Panel& panel, Range segments, int64_t column, int columns) const {
-    const int most = kTileBytes / size_of(kernel_.input) / staging_.padded(columns);
+    panel.fresh = true;
     for (int64_t s = segments.begin; s < segments.end; ++s) {
-      const int lane = (s - segments.begin) * columns, rows = length(s);
+      const int lane = (s - segments.begin) * columns, rows = length(s), most = fitting(rows);
       if (rows == 0) kernel_.clear(tile.at(tile.states(), lane), staging_.groups(columns));
-      for (int row = 0; row < rows; row += most) {
-        panel.fresh = row == 0;
-        tile.fold(all_.operands,
-                  patch_at(starts_[s] + row, std::min(most, rows - row), column, columns), panel,
-                  lane);
+      for (int done = 0; rows > 0 && done < columns; done += most) {
+        Patch patch = patch_at(starts_[s], rows, column + done, std::min(most, columns - done));
+        tile.fold(all_.operands, patch, panel, lane + done);
       }
     }
   }
 
+  // How many columns of a short segment fit in one patch.
+  int fitting(int rows) const {
+    const int capacity = kTileBytes / size_of(kernel_.input);
+    return std::min(capacity >> std::countr_zero(std::bit_ceil(unsigned(rows))), kMaxTileLanes);
+  }
+
   Problem all_;
   const Grouping& grouping_;
-  const Kernel& kernel_;
+  Kernel kernel_;  // with one operand, if its first read gives the other
   const Staging& staging_;
   const uint32_t* const starts_;
   const uint32_t* const order_;

@@ -1,5 +1,7 @@
 #include <algorithm>
 #include <cmath>
+#include <cstring>
+#include <utility>
 #include <vector>
 
 #include "cpu/runtime/counters.h"
@@ -80,23 +82,27 @@ class Softmax {
   void give_probabilities(const T* terms, int64_t begin, int64_t total, const T* peaks,
                           const T* sums, int64_t first_sequence) {
     const ResultBuffer& result = problem_.probabilities;
-    const bool shared = x_.inner == 1 && x_.length >= kLeastSharedRun;
-    const bool direct = result.dtype == kDTypeOf<T> && !x_.mask;
+    const bool shared = x_.inner == 1 && x_.length >= kLeastSharedRun && !problem_.ids.data;
+
     for (int64_t first = begin, count; first < begin + total; first += count) {
       count = std::min<int64_t>(begin + total - first, kChunk);
       const T *own_peaks = spread_[0], *own_sums = spread_[1];
+      const uint8_t* mask = x_.mask ? x_.mask + first : nullptr;
       if (shared) {
         const int64_t row = divide(first, x_.length);
         count = std::min(count, (row + 1) * x_.length - first);
         own_peaks = peaks + (row - first_sequence), own_sums = sums + (row - first_sequence);
+      } else if (problem_.ids.data) {
+        mask = look_up(first, count);
       } else {
         spread(peaks, first_sequence, first, count, spread_[0]);
         spread(sums, first_sequence, first, count, spread_[1]);
       }
+      const bool direct = result.dtype == kDTypeOf<T> && !mask;
       char* const to = direct ? result.data + first * sizeof(T) : bytes(values_);
       kernels_.give_probabilities(bytes(terms + (first - begin)), bytes(own_peaks), bytes(own_sums),
                                   shared, count, to);
-      if (x_.mask) kernels_.hide(to, x_.mask + first, count, 0);
+      if (mask) kernels_.hide(to, mask, count, 0);
       if (!direct) write(values_, result, first, count);
     }
   }
@@ -123,6 +129,33 @@ class Softmax {
     }
   }
 
+  // Gives each of `count` elements the parts of its segment. Returns a mask if any is dropped.
+  const uint8_t* look_up(int64_t first, int count) {
+    const int64_t width = x_.inner, segments = problem_.segments, first_row = divide(first, width);
+    const int rows = divide(first + count - 1, width) - first_row + 1;
+    const Operand& ids = problem_.ids;
+    staging_.make_keys(ids.data + first_row * size_of(ids.dtype), ids.dtype, rows, segments, keys_);
+    const T* const peaks = reinterpret_cast<const T*>(problem_.peaks);
+    const T* const sums = reinterpret_cast<const T*>(problem_.scaled_sums);
+    bool drops = false;
+    const auto copy = [&](int64_t width) JR_LAMBDA {
+      int64_t column = first - first_row * width;
+      for (int row = 0, at = 0; row < rows; ++row, column = 0) {
+        const int run = width == 1 ? 1 : std::min<int64_t>(width - column, count - at);
+        if (const int64_t id = keys_[row] - 1; id < segments) [[likely]] {
+          std::memcpy(spread_[0] + at, peaks + id * width + column, run * sizeof(T));
+          std::memcpy(spread_[1] + at, sums + id * width + column, run * sizeof(T));
+        } else {
+          if (!std::exchange(drops, true)) std::fill_n(kept_, count, 1);
+          std::fill_n(kept_ + at, run, 0);
+        }
+        at += run;
+      }
+    };
+    width == 1 ? copy(1) : copy(width);
+    return drops ? kept_ : nullptr;
+  }
+
   const SoftmaxProblem& problem_;
   const Sequences& x_;
   const Staging& staging_;
@@ -131,18 +164,21 @@ class Softmax {
   alignas(64) T parts_[SoftmaxProblem::kParts][kChunk];
   alignas(64) T spread_[2][kChunk + kMaxLanes] = {};
   alignas(64) T values_[kChunk];
+  uint32_t keys_[kChunk];
+  uint8_t kept_[kChunk];
 };
 
 template <class T>
 void run_as(const SoftmaxProblem& problem, const InstructionSet& set, Threads& threads) {
   const Sequences& x = problem.x;
   const int64_t elements = std::max(kTaskElements, x.size / (16 * threads.size()));
-  const int64_t count = problem.peaks ? x.size : x.outer;
-  const int64_t per_task = problem.peaks ? elements : ceil_div(elements, x.length);
+  const bool by_element = problem.peaks || problem.ids.data;
+  const int64_t count = by_element ? x.size : x.outer;
+  const int64_t per_task = by_element ? elements : ceil_div(elements, x.length);
   counters.tasks += count > per_task ? ceil_div(count, per_task) : 0;
   run_in_ranges(threads, count, per_task, [&](int64_t begin, int64_t end) {
     const auto softmax = std::make_unique<Softmax<T>>(problem, set);
-    problem.peaks ? softmax->run_elements(begin, end) : softmax->run_rows(begin, end);
+    by_element ? softmax->run_elements(begin, end) : softmax->run_rows(begin, end);
   });
 }
 

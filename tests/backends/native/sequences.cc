@@ -121,6 +121,7 @@ void check_softmax(const Sample& sample, const Sequences& x) {
   run_on_threads(SoftmaxProblem{.x = x,
                                 .peaks = given ? peaks.bytes.data() : nullptr,
                                 .scaled_sums = sums.bytes.data(),
+                                .ids = {},
                                 .options = {.for_softmax = true},
                                 .probabilities = {found.bytes.data(), sample.wide()}});
   for (int64_t sequence = 0; sequence < x.count(); ++sequence) {
@@ -129,6 +130,30 @@ void check_softmax(const Sample& sample, const Sequences& x) {
           x.mask && !x.mask[at] ? 0 : std::exp(sample.values[at] - 20) / sums.get(sequence);
       expect("softmax", found.get(at), true_value, true_value * 1e-6);
     }
+  }
+}
+
+void check_segment_softmax(const Sample& sample) {
+  const int64_t rows = sample.array.shape[0],
+                width = count_of(sample.array.shape) / std::max<int64_t>(rows, 1);
+  const int64_t segments = below(9);
+  Array peaks{sample.wide_type(), {segments, width}}, sums = peaks, ids{ffi::S8, {rows}};
+  Array found{sample.wide_type(), sample.array.shape};
+  for (int64_t i = 0; i < segments * width; ++i) peaks.set(i, 20 + i % 3), sums.set(i, 1 + i);
+  for (int64_t row = 0; row < rows; ++row) ids.set(row, below(segments + 2) - 1);
+  run_on_threads(SoftmaxProblem{.x = {sample.operand(), 1, rows, width},
+                                .peaks = peaks.bytes.data(),
+                                .scaled_sums = sums.bytes.data(),
+                                .ids = {ids.bytes.data(), DType::kI8, rows},
+                                .segments = segments,
+                                .options = {},
+                                .probabilities = {found.bytes.data(), sample.wide()}});
+  for (int64_t at = 0; at < rows * width; ++at) {
+    const int64_t id = ids.get(at / width), part = id * width + at % width;
+    const double true_value = id < 0 || id >= segments
+                                  ? 0
+                                  : std::exp(sample.values[at] - peaks.get(part)) / sums.get(part);
+    expect("segment softmax", found.get(at), true_value, true_value * 1e-6);
   }
 }
 
@@ -201,6 +226,7 @@ int64_t run_sequences() {
   check_scan(sample);
   check_quantiles(sample, sequences_of(sample, mask));
   check_softmax(sample, sequences_of(sample, mask));
+  check_segment_softmax(Sample(random_shape(2, false)));
   check_records(Sample(random_shape(2, false)));
   check_product(random_shape(3, below(4) == 0));
   return checked;

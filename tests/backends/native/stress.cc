@@ -27,8 +27,9 @@ struct Element {
 };
 
 // The first output of a kernel, or NaN where the terms give it no one value.
-double true_result(const Reduction& reduction, const std::vector<Element>& terms) {
+double true_result(const Reduction& reduction, const std::vector<Element>& terms, bool segments) {
   std::string_view op = reduction.operation;
+  if (segments && op.starts_with("grid_")) op = op == "grid_softmax" ? "softmax_sum" : "logsumexp";
   const bool zipped = op.starts_with("zipped_");
   if (zipped || op.starts_with("exact_")) op.remove_prefix(op.find('_') + 1);
   const Options& options = reduction.options;
@@ -143,7 +144,8 @@ void call_in_two_stages(Call call, const Signature& reducer, std::vector<Array> 
 int64_t run_one(const std::string& name, const Reduction& reduction) {
   const Signature& reducer = *reduction.reducer;
   const bool pair = reduction.options.complex == Complex::kAsPair;
-  const bool segments = (pair || reducer.operands == 1) && !reducer.positional && below(3) == 0;
+  const bool segments =
+      (pair || reducer.operands == 1 || reducer.first_read) && !reducer.positional && below(3) == 0;
   const Shape shape = random_shape(segments ? 2 : 1 + below(4), below(8) == 0);
 
   const auto type_of = [](DType dtype) {
@@ -222,7 +224,7 @@ int64_t run_one(const std::string& name, const Reduction& reduction) {
   }
   int64_t checked = 0;
   for (size_t o = 0; o < terms.size(); ++o) {
-    const double wanted = true_result(reduction, terms[o]), actual = results[0].get(o);
+    const double wanted = true_result(reduction, terms[o], segments), actual = results[0].get(o);
     if (std::isnan(wanted)) continue;
     const double expected = results[0].type == ffi::F32 ? float(wanted) : wanted;
     const bool exact = !is_float(reducer.output) || reduction.operation == std::string_view("sum");
