@@ -72,6 +72,9 @@ class Scanner {
                       int live_lanes, V* sums) {
     V terms[kMaxSteps];
     source.load(first, steps, terms);
+    if constexpr (sizeof(T) == 4 && kLanes > 1) {
+      if (scan_without_loss(terms, steps, format, sums)) return;
+    }
     RunningSum<T> running = running_;
     uint64_t undecided = 0;
     for (int i = 0; i < steps; ++i) {
@@ -100,6 +103,23 @@ class Scanner {
   JR_INLINE bool has_redone() const { return exact_steps_ > 0; }
 
  private:
+  // Sums of floats often fit in one double. Returns whether these do, and else changes no state.
+  JR_INLINE bool scan_without_loss(const V* terms, int steps, FloatFormat format, V* sums) {
+    auto exact = running_.error == 0.0;
+    if (!all_of(exact)) return false;
+    F64 sum = running_.head;
+    for (int i = 0; i < steps; ++i) {
+      const F64 x = cast<double>(terms[i]), next = sum + x;
+      // Taking the larger of the two away is exact, so it shows any loss.
+      exact = exact & (next - sum == x) & (next - x == sum);
+      sum = next;
+      sums[i] = Interval{sum, sum}.round(format).value;
+    }
+    if (!all_of(exact)) return false;
+    running_.head = sum;
+    return true;
+  }
+
   JR_OUTLINE void add_exactly(const V* terms, int count) {
     Exact::fold(exact_, ArrayBlock<T>(terms, count), {});
     exact_steps_ += count;

@@ -46,7 +46,7 @@ struct ScanPieces {
   JR_INLINE void keep_in(uint32_t* memory) { starts = records = memory; }
 
   JR_INLINE Strand strand(int64_t index) const {
-    const int64_t line = divide(index, inner), block = divide(line, count);
+    const int64_t line = divide(index, inner), block = count == 1 ? line : divide(line, count);
     const int64_t first = (line - block * count) * steps;
     const int64_t row = block * length + (reverse ? length - 1 - first : first);
     return {index + (row - line) * inner, reverse ? -inner : inner,

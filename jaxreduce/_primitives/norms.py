@@ -21,8 +21,8 @@ from jaxreduce._primitives.elementwise import (
     power_of_two,
     ratio,
     reciprocal,
+    same,
     scaled,
-    split,
     times,
     widen,
 )
@@ -167,7 +167,7 @@ def _relative_power(size: Array, unit: Array, exponent: float) -> Array:
 
 
 def _is_ordinary(size: Array) -> Array:
-    return (split(size)[0] > 0) & jnp.isfinite(size)
+    return ~same(size, jnp.zeros((), size.dtype)) & jnp.isfinite(size)
 
 
 def _scaled_powers(groups: Along, size: Array, order: float) -> tuple[Array, Array, Array]:
@@ -176,7 +176,7 @@ def _scaled_powers(groups: Along, size: Array, order: float) -> tuple[Array, Arr
     unit = real_extreme(groups, lax.stop_gradient(size), start, lowest=order < 0)
     counts = _is_ordinary(unit) & _is_ordinary(size)
     powers = _relative_power(keep(counts, size, 1), keep(_is_ordinary(unit), unit, 1), order)
-    return unit, counts, jnp.maximum(groups.total(powers, counts), 0.5)
+    return unit, counts, jnp.maximum(groups.total(keep(counts, powers)), 0.5)
 
 
 @differentiable

@@ -29,7 +29,7 @@ def rounded_prefixes(x, axis, reverse=False, dtype=None):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize(
     ("shape", "axis"),
-    [((1301,), 0), ((19, 77), 1), ((50, 3), 1), ((21, 37), 0), ((2, 1100, 3), 1)],
+    [((1301,), 0), ((19, 77), 1), ((50, 3), 1), ((21, 37), 0), ((2, 1100, 3), 1), ((9, 4, 5), 1)],
     ids=str,
 )
 def test_prefixes(kernels, dtype, shape, axis):
@@ -76,6 +76,11 @@ def test_positive_weights_never_decrease_and_end_at_the_sum():
     found = np.asarray(jr.cumsum(x))
     assert (np.diff(found) >= 0).all()
     oracle.assert_rounded(found[-1], [oracle.exact_sum(x)])
+
+
+@pytest.mark.parametrize("terms", [(2.0**60, 1, -(2.0**60)), (1, 2.0**60, -(2.0**60))], ids=str)
+def test_a_term_that_a_double_loses_is_kept(kernels, terms):
+    assert jr.cumsum(np.float32(terms))[-1] == 1
 
 
 def test_only_hard_prefixes_are_redone(cpu):

@@ -19,13 +19,7 @@ struct Ranks {
 
   JR_INLINE static StrandGroup group_of(const Sequences& x, int64_t first, int count) {
     StrandGroup group;
-    const auto strand_at = [&](int i)
-                               JR_LAMBDA { return Strand{x.start(first + i), x.inner, x.length}; };
-    if (x.inner == 1) {
-      group.assign_evenly(count, strand_at(0), x.length);
-    } else {
-      group.assign(count, x.inner - modulo(first, x.inner), strand_at);
-    }
+    group.assign_whole(count, {x.start(first), x.inner, x.length}, modulo(first, x.inner), x.inner);
     return group;
   }
 

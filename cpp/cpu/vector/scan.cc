@@ -15,10 +15,11 @@ struct Group {
 
   JR_INLINE void start(const ScanProblem& of, const ScanPieces& pieces, int64_t first, int live) {
     problem = &of;
-    if (pieces.inner == 1 && pieces.count == 1) {
-      strands.assign_evenly(live, pieces.strand(first), pieces.length);
+    const int64_t column = modulo(first, pieces.inner);
+    if (pieces.count == 1) {
+      strands.assign_whole(live, pieces.strand(first), column, pieces.inner);
     } else {
-      strands.assign(live, pieces.inner - modulo(first, pieces.inner),
+      strands.assign(live, pieces.inner - column,
                      [&](int i) JR_LAMBDA { return pieces.strand(first + i); });
     }
     scanner.start_from_zero();

@@ -55,12 +55,22 @@ class StrandGroup {
     }
   }
 
-  // Strands of one length, each of which begins `pitch` elements after the one before.
-  JR_INLINE void assign_evenly(int live, Strand first, int64_t pitch) {
+  // Whole sequences of [outer][length][inner], from the one in this column on.
+  JR_INLINE void assign_whole(int live, Strand first, int64_t column, int64_t inner) {
     live_ = live, stride_ = first.stride, shortest_ = longest_ = first.length;
-    adjacent_ = pitch == 1, whole_rows_ = live == kLanes && stride_ == 1 && pitch == first.length;
-    for (int i = 0; i < kLanes; ++i)
-      offsets_[i] = first.offset + i * pitch, lengths_[i] = first.length;
+    adjacent_ = (inner > 1 && column + live <= inner) || first.length == 1;
+    whole_rows_ = live == kLanes && inner == 1 && stride_ == 1;
+    offsets_[0] = first.offset;
+    if (adjacent_) return;
+    const int64_t to_next_line = (first.length - 1) * inner + 1;
+    int64_t offset = first.offset;
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) {
+      offsets_[i] = offset, lengths_[i] = first.length;
+      const bool ends_line = ++column == inner;
+      offset += ends_line ? to_next_line : 1;
+      column = ends_line ? 0 : column;
+    }
   }
 
   JR_INLINE int live() const { return live_; }
