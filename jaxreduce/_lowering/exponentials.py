@@ -21,7 +21,6 @@ from jaxreduce._lowering.operations import (
     aligned,
     as_sequences,
     common_order,
-    reshaped,
     stretched,
 )
 from jaxreduce._lowering.platforms import native
@@ -38,11 +37,11 @@ def _probabilities(
         axes.pop(0)
     own = tuple(1 if d in axes else n for d, n in enumerate(shape))
     x = x if dtypes.is_inexact(x.dtype) else x.astype(peak.dtype)
-    whole = Operands(x, None, mask).map(lambda v: reshaped(stretched(v, shape), view))
+    whole = Operands(x, None, mask).map(lambda v: stretched(v, shape).reshape(view))
     found = sequences.softmax(
         platform, whole.x, stretched(peak, own), stretched(size, own), whole.mask, dtype
     )
-    return reshaped(found, shape)
+    return found.reshape(shape)
 
 
 def _plain_probabilities(x: Array, peak: Array, size: Array, mask: Array | None) -> Array:
@@ -150,14 +149,14 @@ class Exponentials(Operation):
             and not peers
             and dtypes.is_inexact(operands.x.dtype)
         ):
-            rows = operands.map(lambda x: reshaped(stretched(x, shape), view))
+            rows = operands.map(lambda x: stretched(x, shape).reshape(view))
             found = sequences.row_softmax(self.op, rows.x, rows.mask, wanted)
         else:
             masked = operands._replace(
                 mask=shard.without_padding(order, shape, over, operands.mask)
             )
             found = self._in_two_reads(shard.platform, masked, axes, peers, wanted)
-        return [reshaped(x, result.shape) for x, result in zip(found, results, strict=True)]
+        return [x.reshape(result.shape) for x, result in zip(found, results, strict=True)]
 
     def _in_two_reads(
         self, platform: str, operands: Operands[Array], axes: Axes, peers: Any, wanted: list[DType]

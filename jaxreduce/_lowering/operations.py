@@ -204,7 +204,3 @@ def as_sequences(shape: Shape, axes: Sequence[int]) -> Shape | None:
     if any(shape[d] != 1 and d not in axes for d in range(first, end)):
         return None
     return math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
-
-
-def reshaped(x: Array, shape: Shape) -> Array:
-    return from_bits(as_bits(x).reshape(shape), x.dtype)

@@ -18,7 +18,6 @@ from jaxreduce._lowering.operations import (
     aligned,
     as_sequences,
     common_order,
-    reshaped,
     spread_to,
     stretched,
 )
@@ -76,7 +75,7 @@ class Quantiles(Operation):
         view = as_sequences(shape, sorted(order.index(n) for n in self.over))
         assert view
         x, *mask = (
-            reshaped(stretched(aligned(native(v), labels, order), shape), view)
+            stretched(aligned(native(v), labels, order), shape).reshape(view)
             for v, labels in zip((x, *mask), given, strict=True)
         )
 
@@ -90,7 +89,7 @@ class Quantiles(Operation):
             *(math.prod(sizes[n] for n in part) for part in (rows, own)), *[2] * len(words)
         )
         return [
-            aligned(reshaped(v, tuple(sizes[n] for n in (*own, *kept))), (*own, *kept), wanted)
+            aligned(v.reshape([sizes[n] for n in (*own, *kept)]), (*own, *kept), wanted)
             for v in find(Operands(x, q, *mask), [jnp.dtype(r.dtype) for r in signature.results])
         ]
 

@@ -17,7 +17,6 @@ from jaxreduce._lowering.operations import (
     Shard,
     aligned,
     common_order,
-    reshaped,
     spread_to,
     stretched,
 )
@@ -43,7 +42,7 @@ def add_terms(
         )
         parts = (aligned(stretched(x, shape), labels, order) for x in operands.present())
         return records.add(
-            platform, layout, "terms", held, *(reshaped(x, (terms, outputs)) for x in parts)
+            platform, layout, "terms", held, *(x.reshape(terms, outputs) for x in parts)
         )
     kernel = layout.kernel(
         "sum_squares" if layout.holds == "squares" and operands.y is None else None
@@ -160,4 +159,4 @@ class RoundRecords(Operation):
         call = Call(kernel, (), (("value", jnp.dtype(result.dtype)),), ddof=self.ddof)
         slow, outputs = bool(kernel.slow_state_bytes), math.prod(result.shape)
         found, _ = ffi.combine(shard.platform, call, states, None, outputs, slow)
-        return call.results_from([reshaped(found[0], result.shape)])
+        return call.results_from([found[0].reshape(result.shape)])

@@ -12,7 +12,7 @@ from jaxreduce._kernels.call import Operands
 from jaxreduce._kernels.labels import Signature
 from jaxreduce._kernels.records import Layout
 from jaxreduce._lowering.bits import as_bits, from_bits
-from jaxreduce._lowering.operations import Operation, Shard, aligned, reshaped
+from jaxreduce._lowering.operations import Operation, Shard, aligned
 from jaxreduce._lowering.platforms import native
 from jaxreduce._lowering.records import add_terms
 
@@ -30,14 +30,12 @@ class RunningSums(Operation):
         x, axis = native(values[0]), labels.index(self.along)
         if (real := shard.is_real(labels, x.shape, (self.along,))) is not None:
             x = from_bits(jnp.where(real, as_bits(x), 0), x.dtype)
-        view = reshaped(
-            x, (math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
-        )
+        view = x.reshape(math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
         options = {"reverse": self.reverse, "skip_nan": self.skip_nan}
         found = sequences.cumsum(
             shard.platform, view, self._starts(shard, view), jnp.dtype(result.dtype), **options
         )
-        return [aligned(reshaped(found, x.shape), labels, result.labels)]
+        return [aligned(found.reshape(x.shape), labels, result.labels)]
 
     def _starts(self, shard: Shard, x: Array) -> Array | None:
         """The exact sums of what the devices before this one hold."""

@@ -145,6 +145,14 @@ def test_scratch_stays_within_the_limit(x64, name, shape, axis):
     )
 
 
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("name", ["logsumexp", "softmax", "cumsum", "median"])
+def test_rows_are_read_where_they_lie(name, dtype):
+    x = jax.ShapeDtypeStruct((16, 32, 2048), dtype)
+    program = compiled(lambda x: getattr(jr, name)(x, -1), x)
+    assert program.memory_analysis().temp_size_in_bytes <= x.size / 100
+
+
 def test_memory_does_not_grow_over_many_calls():
     growth = processes.run("""
         import resource, jaxreduce as jr

@@ -107,3 +107,18 @@ def test_in_an_exported_function():
 )
 def test_known_values(function, x, expected):
     assert_allclose(np.float64(optimised(function)(x)), expected, 2e-7)
+
+
+@pytest.mark.parametrize("dtype", [bf16, jnp.float16])
+def test_half_precision_subnormals_pass_through_reshapes(dtype):
+    """XLA computes half precision in float32, which flushes the subnormals of bfloat16."""
+    units = np.full((4, 30, 100), 1, np.uint16)  # of the smallest subnormal
+
+    @optimised
+    def run(x):
+        total = jr.Accumulator.zeros_like(x[0]).add(x, axis=0)
+        return jr.cumsum(x, 2), jr.median(x, (0, 2)), jr.logsumexp(x[..., None], 3), total.result()
+
+    expected = np.cumsum(units, 2), 1, 1, 4
+    for found, wanted in zip(run(units.view(dtype)), expected, strict=True):
+        assert (np.asarray(found).view(np.uint16) == wanted).all()
