@@ -42,9 +42,8 @@ def native(x: Array) -> Array:
 
 def _locally(platform: str, call: Call, *values: Array) -> list[Array]:
     operands = call.operands(values)
-    if call.devices:
-        return exchange.reduce(platform, call._replace(orders=()), operands, {}, operands.shape())
-    return ffi.reduce(platform, call, operands)
+    call = call._replace(orders=()) if call.devices else call
+    return exchange.reduce(platform, call, operands, {}, operands.shape())
 
 
 def _is_bare(call: Call, avals: Sequence[Any]) -> bool:
