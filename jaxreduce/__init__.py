@@ -20,7 +20,6 @@ from jaxreduce._functions.logsumexp import (
 )
 from jaxreduce._functions.map_reduce import map_reduce
 from jaxreduce._functions.norms import (
-    global_norm,
     l1_norm,
     l2_norm,
     l3_norm,
@@ -54,7 +53,7 @@ from jaxreduce._functions.segments import (
     segment_var,
 )
 from jaxreduce._functions.sums import broadcast_to, mean, nanmean, nansum, pmean, psum, sum
-from jaxreduce._functions.trees import tree_vdot
+from jaxreduce._functions.trees import global_norm, tree_vdot
 from jaxreduce._functions.variance import mean_var, nanstd, nanvar, standardize, std, var
 from jaxreduce._kernels.backend import FallbackWarning, export_checks
 from jaxreduce._rewrite.reproducible import reproducible

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 from jax import Array, lax
 from jax.extend import core
+from jax.extend.mlir.passmanager import PassManager
 from jax.interpreters import ad, mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
@@ -80,9 +81,20 @@ def is_on_automatic_mesh(ctx: Any) -> bool:
     return devices > 1 and not any(aval.sharding.mesh.explicit_axes for aval in ctx.avals_in)
 
 
+def is_partitioned(ctx: Any) -> bool:
+    """Whether XLA's partitioner may spread this operation over several devices."""
+    context = ctx.module_context.axis_context
+    if hasattr(context, "num_devices"):
+        return context.num_devices > 1
+    return hasattr(context, "mesh") and bool(set(context.mesh.axis_names) - context.manual_axes)
+
+
 def lower_unchecked(function: Callable[..., Any], ctx: Any, values: Sequence[Any]) -> Any:
     """Lowers a function of several results, without shard_map's checks of which values vary."""
-    lower = mlir.lower_fun(function, multiple_results=True)
+    # x64 may have been on only while this part of the program was traced.
+    avals = (*ctx.avals_in, *ctx.avals_out)
+    wide = any(aval.dtype != jax.dtypes.canonicalize_dtype(aval.dtype) for aval in avals)
+    lower = jax.enable_x64(jax.enable_x64.value or wide)(mlir.lower_fun(function))
     if not any(varying(aval) for aval in ctx.avals_in):
         return lower(ctx, *values)
     try:
@@ -107,6 +119,38 @@ def with_constants_as_arguments(traced: Any) -> tuple[Any, list[Any]]:
     names = [*jaxpr.constvars, *jaxpr.invars]
     info = jaxpr.debug_info.with_unknown_names()
     return core.Jaxpr([], names, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, info), constants
+
+
+def _closed(jaxpr: Any) -> Any:
+    return jaxpr if hasattr(jaxpr, "consts") else core.ClosedJaxpr(jaxpr, ())
+
+
+def batched(jaxpr: Any, axis: Any, dims: Sequence[int | None]) -> tuple[Any, Sequence[int | None]]:
+    """A program under `vmap`, and the mapped axis of each result that has one."""
+    from jax._src.interpreters.batching import batch_jaxpr2
+
+    return batch_jaxpr2(_closed(jaxpr), axis, tuple(dims))
+
+
+def define_checkify(primitive: core.Primitive, call: Callable[..., Any]) -> None:
+    """For a primitive with a `jaxpr`. `call(function, arguments, **params)` binds it again."""
+    try:
+        from jax._src import checkify
+    except ImportError:
+        return
+
+    def rule(*arguments: Any, jaxpr: Any, **params: Any) -> Any:
+        first = len(arguments) - len(jaxpr.invars)
+        *context, error, enabled = arguments[:first]  # there is no context before jax 0.11
+
+        def checked(*values: Any) -> Any:
+            check: Any = checkify.checkify_jaxpr
+            error, found = check(*context, _closed(jaxpr), enabled, *values)
+            return error, list(found)
+
+        return call(checked, (error, *arguments[first:]), **params)
+
+    checkify.error_checks[primitive] = rule
 
 
 def expand_high_level(*values: Any, **params: Any) -> Any:
@@ -208,4 +252,6 @@ class Partitioning:
             module = self._build_module(
                 jaxpr, name="jaxreduce", platforms=[platform], backend=None, axis_context=context
             )
+        # Its locations would point into a table of stack frames that the whole program lacks.
+        PassManager.parse("builtin.module(strip-debuginfo)", module.context).run(module.operation)
         return self._bytecode(module)

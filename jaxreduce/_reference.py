@@ -91,7 +91,7 @@ FUNCTIONS = [
     ("sum nansum mean nanmean average var std nanvar nanstd ptp", _REDUCED, "exact"),
     ("l1_norm l2_norm sum_squares squared_distance vecdot", _REDUCED, "exact"),
     ("mean_var", "The mean and the variance, without the reduced axes.", "exact"),
-    ("vdot tree_vdot", "A scalar.", "exact"),
+    ("vdot tree_vdot global_norm", "A scalar.", "exact"),
     (
         "matmul dot_general einsum conv_general_dilated",
         "An array of the shape that JAX gives.",
@@ -115,7 +115,6 @@ FUNCTIONS = [
     ("segment_logsumexp", _BY_SEGMENT, "repeats"),
     ("prod nanprod l3_norm vector_norm", _REDUCED, "close"),
     ("segment_prod", _BY_SEGMENT, "close"),
-    ("global_norm", "A scalar.", "close"),
     ("reduce", _REDUCED, ""),
 ]
 

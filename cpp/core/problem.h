@@ -31,9 +31,10 @@ struct Options {
   // Set for each call.
   FloatFormat format = format_of(DType::kF64);  // of the first result
   double ddof = 0;
-  double elements_per_term = 1;  // a half where both parts of a complex element are terms
-  bool of_booleans = false;      // every term is 0 or 1
-  int results = 1;               // how many of the outputs are stored
+  const double* traced_ddof = nullptr;  // it takes the place of `ddof`, and may lie on a GPU
+  double elements_per_term = 1;         // a half where both parts of a complex element are terms
+  bool of_booleans = false;             // every term is 0 or 1
+  int results = 1;                      // how many of the outputs are stored
 };
 
 struct Operand {

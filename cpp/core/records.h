@@ -6,13 +6,17 @@
 
 namespace jaxreduce {
 
-enum class Holds : uint8_t { kSums, kSquares, kMoments, kExponentials };
+// A record of integers has no header. It is their sum modulo 2^64.
+enum class Holds : uint8_t { kSums, kSquares, kMoments, kExponentials, kIntegers };
 
 struct RecordLayout {
   static constexpr int kHeaderWords = 2;
 
   Holds holds;
   bool wide;  // its terms are doubles
+
+  // Whether a record is a kernel's own state, which takes no single terms.
+  JR_INLINE constexpr bool is_a_state() const { return holds >= Holds::kExponentials; }
 
   JR_INLINE constexpr int lowest() const { return wide ? -1074 : -149; }  // of a term's bits
 
@@ -26,6 +30,7 @@ struct RecordLayout {
     return kHeaderWords + (power == 2) * words_of(1);
   }
   JR_INLINE constexpr int words() const {
+    if (holds == Holds::kIntegers) return 2;
     return holds == Holds::kExponentials ? 8 + 2 * wide : start_of(2) + words_of(2);
   }
 
@@ -38,7 +43,7 @@ struct RecordLayout {
     return power == 2 && limbs_of(1) > 0 ? limbs_of(1) + 3 : 0;
   }
   JR_INLINE constexpr int state_words() const {
-    if (holds == Holds::kExponentials) return words();
+    if (is_a_state()) return words();
     return 2 * (state_start_of(2) + (limbs_of(2) > 0 ? limbs_of(2) + 3 : 0));
   }
 };

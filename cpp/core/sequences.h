@@ -46,7 +46,16 @@ struct ScanProblem {
   FloatFormat format = {};
 };
 
-enum class QuantileMethod : uint8_t { kLinear, kLower, kHigher, kMidpoint, kNearest, kInvertedCdf };
+// kInterval is kLinear between two elements even at one of them, as a derivative in q needs.
+enum class QuantileMethod : uint8_t {
+  kLinear,
+  kLower,
+  kHigher,
+  kMidpoint,
+  kNearest,
+  kInvertedCdf,
+  kInterval
+};
 
 struct QuantileProblem {
   Sequences x;

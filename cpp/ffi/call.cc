@@ -156,6 +156,11 @@ void read_initial(const Buffer& initial, const Signature& reducer, Problem& prob
   problem.initial = read_terms(initial, reducer, problem.options);
 }
 
+void read_ddof(const Buffer& ddof, Options& options) {
+  require(ddof.dtype == DType::kF64 && ddof.size == 1, "a traced ddof must be one float64");
+  options.traced_ddof = reinterpret_cast<const double*>(ddof.data);
+}
+
 void read_states(const Buffer& states, const Signature& reducer, StateExchange& exchange) {
   require(states.dtype == DType::kU32 && states.shape.size() == 3 && states.shape[0] > 0 &&
               states.shape[2] * 4 >= reducer.state_bytes && states.shape[2] % 2 == 0,
@@ -271,7 +276,7 @@ void read_segment_attributes(const ffi::Dictionary& attributes, Stage stage, Cal
 }
 
 const Signature& decode(const Call& call, Stage stage, const Registry& registry, Problem& problem) {
-  require((call.flags & ~(kHasMask | kHasInitial | kSkipNan | kUseSlowPath)) == 0,
+  require((call.flags & ~(kHasMask | kHasInitial | kSkipNan | kUseSlowPath | kHasDdof)) == 0,
           "flags has unknown bits");
   const Signature* reducer = &find_reducer(registry, call, problem);
   problem.stage = stage;
@@ -296,6 +301,7 @@ const Signature& decode(const Call& call, Stage stage, const Registry& registry,
     read_window(call, argument(call.args, next++), *reducer, problem.exchange);
   } else {
     if (call.flags & kHasInitial) read_initial(argument(call.args, next++), *reducer, problem);
+    if (call.flags & kHasDdof) read_ddof(argument(call.args, next++), problem.options);
     read_results(call, results, problem.plan.kept.count, *reducer, problem);
   }
   require(next == call.arg_count, "there are too many arguments");

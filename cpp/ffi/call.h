@@ -13,7 +13,13 @@ namespace jaxreduce {
 namespace ffi = xla::ffi;
 
 // The bits of the `flags` attribute.
-enum Flag : int32_t { kHasMask = 1, kHasInitial = 2, kSkipNan = 4, kUseSlowPath = 8 };
+enum Flag : int32_t {
+  kHasMask = 1,
+  kHasInitial = 2,
+  kSkipNan = 4,
+  kUseSlowPath = 8,
+  kHasDdof = 16
+};
 
 // The attributes and buffers of a call. The segment targets have no axes or orders.
 struct Call {

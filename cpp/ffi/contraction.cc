@@ -40,10 +40,11 @@ class Indexer {
   bool overruns_ = false;
 };
 
-void build_plan(const Buffer& lhs, const Buffer& rhs, Sizes indices, Sizes shape, Problem& dots) {
+void build_plan(const Buffer& lhs, const Buffer& rhs, const Buffer& mask, Sizes indices,
+                Sizes shape, Problem& dots) {
   require(indices.size() % 3 == 0 && indices.size() / 3 >= shape.size(),
           "indices must have three numbers for each index, those of the result first");
-  Indexer in_lhs(lhs), in_rhs(rhs);
+  Indexer in_lhs(lhs), in_rhs(rhs), in_mask(mask);
   const bool swap = rhs.size > lhs.size;  // the walks follow their first operand
   std::vector<Axis> axes;
   int64_t products = 1;
@@ -60,8 +61,10 @@ void build_plan(const Buffer& lhs, const Buffer& rhs, Sizes indices, Sizes shape
     Axis& axis = axes.emplace_back(Axis{size, {}});
     axis.stride.of[swap] = in_lhs.add(left, step, size);
     axis.stride.of[!swap] = in_rhs.add(right, 1, size);
+    if (dots.operands[kMask].data && left != -1 && in_mask.size(left) != 1)
+      axis.stride.of[kMask] = in_mask.add(left, step, size);
   }
-  require(empty || (in_lhs.stays_inside() && in_rhs.stays_inside()),
+  require(empty || (in_lhs.stays_inside() && in_rhs.stays_inside() && in_mask.stays_inside()),
           "the indices run past the end of an operand");
   dots.operands[swap] = {lhs.data, lhs.dtype, lhs.size};
   dots.operands[!swap] = {rhs.data, rhs.dtype, rhs.size};
@@ -105,7 +108,10 @@ const Signature& decode_contraction(const ffi::Dictionary& attributes, Call& cal
                 size_of(operand->dtype) <= size_of(reducer.input),
             "the operands must be real floats that are no wider than the terms");
   }
-  build_plan(lhs, rhs, indices, shape, dots);
+  const bool has_mask = next < call.arg_count && argument(call.args, next).dtype == DType::kBool;
+  const Buffer mask = has_mask ? argument(call.args, next++) : lhs;
+  if (has_mask) dots.operands[kMask] = {mask.data, mask.dtype, mask.size};
+  build_plan(lhs, rhs, mask, indices, shape, dots);
   const int64_t outputs = dots.plan.kept.count;
   if (partial) {
     read_window(call, argument(call.args, next++), reducer, dots.exchange);
@@ -113,7 +119,8 @@ const Signature& decode_contraction(const ffi::Dictionary& attributes, Call& cal
     read_results(call, call.ret_count, outputs, reducer, dots);
   }
   if (next < call.arg_count) {
-    require(reducer.input == DType::kF32, "only dot_f32 takes estimates");
+    require(reducer.input == DType::kF32 && !has_mask,
+            "only dot_f32 takes estimates, and not with a mask");
     contraction.estimates = read_doubles(argument(call.args, next++), outputs);
     contraction.radii = read_doubles(argument(call.args, next++), outputs);
   }

@@ -21,7 +21,7 @@ bool is_real(const Buffer& buffer) { return is_float(buffer.dtype) && !buffer.co
 RecordLayout layout_named(std::string_view name) {
   const int at = choose(name,
                         {"sums_f32", "sums_f64", "squares_f32", "squares_f64", "moments_f32",
-                         "moments_f64", "exponentials_f32", "exponentials_f64"},
+                         "moments_f64", "exponentials_f32", "exponentials_f64", "integers"},
                         "there is no such layout");
   return {Holds(at / 2), at % 2 == 1};
 }
@@ -86,7 +86,7 @@ void decode_records(const ffi::Dictionary& attributes, Call& call, RecordProblem
 
   if (problem.action == RecordAction::kToStates) {
     require(call.arg_count == 1, "the number of arguments is wrong");
-    const bool widens = layout.holds != Holds::kExponentials && found.shape.size() > 0 &&
+    const bool widens = !layout.is_a_state() && found.shape.size() > 0 &&
                         found.shape.back() != layout.state_words();
     problem.of_states = {layout.holds, layout.wide || widens};
     problem.result = read_words(found, problem.count, problem.of_states.state_words());
@@ -101,7 +101,7 @@ void decode_records(const ffi::Dictionary& attributes, Call& call, RecordProblem
   require(!__builtin_mul_overflow(problem.parts, problem.count, &count),
           "there are too many parts");
   if (problem.action == RecordAction::kAddTerms) {
-    require(layout.holds != Holds::kExponentials, "exponentials are added as states");
+    require(!layout.is_a_state(), "this layout takes its terms as states");
     require(
         is_real(addends) && (layout.wide || addends.dtype != DType::kF64) && addends.size == count,
         "each part must have a real term for each record, no wider than the layout's");
@@ -178,9 +178,9 @@ void decode_scan(const ffi::Dictionary& attributes, Call& call, ScanProblem& pro
 
 void decode_quantiles(const ffi::Dictionary& attributes, Call& call, QuantileProblem& problem) {
   call.op = attribute<std::string_view>(attributes, "op");
-  problem.method = QuantileMethod(
-      choose(call.op, {"linear", "lower", "higher", "midpoint", "nearest", "inverted_cdf"},
-             "there is no such method"));
+  problem.method = QuantileMethod(choose(
+      call.op, {"linear", "lower", "higher", "midpoint", "nearest", "inverted_cdf", "interval"},
+      "there is no such method"));
   problem.skip_nan = attribute<bool>(attributes, "skip_nan");
   problem.sorted = attribute<bool>(attributes, "sorted");
   problem.scale = attribute<double>(attributes, "scale");

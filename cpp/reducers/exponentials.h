@@ -76,7 +76,7 @@ struct ExponentialSum : Reducer<T, double> {
       peak = greater_of(x, peak);
       runner_up = block.get(i, runner_up, kSecond);
       const V shift = greater_of(runner_up, V(-Float<T>::kLargest));
-      const DoubleWord<V> drop = fast_two_sum(lesser_of(x, shift), -shift);
+      const DoubleWord<V> drop = two_sum(lesser_of(x, shift), -shift);
       const V power = exponential(drop.head, drop.tail).value();
       const F64 term = cast<double>(select(drop.head > kOffGrid, power, V(0)));
       const F64 coarse = term + kCoarse;
@@ -129,8 +129,9 @@ template <class V>
 JR_INLINE V probability(V x, V peak, V scaled_sum) {
   using T = ElementOf<V>;
   constexpr T kLeastNormal = sizeof(T) == 4 ? 0x1p-126 : 0x1p-1022;
-  const DoubleWord<V> drop = fast_two_sum(x, -peak);
-  const auto vanishes = drop.head < Logarithms<T>::kUnderflow;
+  constexpr T kBelowItsLog = sizeof(T) == 4 ? -87.5 : -708.5;
+  const DoubleWord<V> drop = two_sum(x, -peak);
+  const auto vanishes = drop.head < kBelowItsLog;
   const V term = exponential(select(vanishes, V(0), drop.head), drop.tail).value();
   return canonical_nan(select(vanishes | (term < scaled_sum * kLeastNormal), V(0), term) /
                        scaled_sum);

@@ -124,7 +124,7 @@ struct FixedVariance : VarianceReducer<T> {
   }
 };
 
-template <class T>
+template <class T, bool kOfIntegers = false>
 struct ExactVariance : VarianceReducer<T> {
   using Sum = ExactSum<Value<T>>;
   using SlowPath = FixedVariance<T>;
@@ -230,7 +230,8 @@ struct ExactVariance : VarianceReducer<T> {
       radius = select((errors == 0.0) & clear_of_underflow, F64(0), radius);
     }
     // Terms that are not all equal differ by a last place of the largest, in n - 1 pairs or more.
-    const F64 least = square.head * (n - 1.0) * (kNarrow ? 0x1p-49 : 0x1p-107);
+    const F64 least =
+        (n - 1.0) * (kOfIntegers ? n * n * 0.5 : square.head * (kNarrow ? 0x1p-49 : 0x1p-107));
     const auto all_equal = (center.head + radius * 2.0) * (n * n) < least;
     const auto all_zero = (squares.head == 0.0) & (squares.lost.upper == 0.0);
     const MaskOf<double> is_zero = (all_equal & is_finite(least)) | all_zero | (n == 1.0) |
@@ -280,11 +281,71 @@ struct ExactVariance : VarianceReducer<T> {
   }
 };
 
+// For 64-bit integers, which no double holds. Each is a + b, and its square is a a + 2 a b + b b.
+template <class OfDoubles>
+struct IntegerVariance : Reducer<int64_t, double, double> {
+  static constexpr bool kIsSlow = std::is_void_v<typename OfDoubles::SlowPath>;
+  using SlowPath = std::conditional_t<kIsSlow, void, IntegerVariance<FixedVariance<double>>>;
+  using State = typename OfDoubles::State;
+  static constexpr int kOutputs = OfDoubles::kOutputs;
+  static constexpr const char* kOutputNames = OfDoubles::kOutputNames;
+  static constexpr bool kRoundsUp = OfDoubles::kRoundsUp;
+  static constexpr int kMinBlock = OfDoubles::kMinBlock;
+
+  JR_INLINE static State identity() { return {}; }
+
+  template <class Block>
+  JR_INLINE static void fold(State& state, const Block& block, const Options& options) {
+    const double wrap = options.is_unsigned ? 0x1p64 : 0;
+    const F64 count = block.for_each([&](int i) JR_LAMBDA {
+      const auto [high, b] = LongInteger<int32_t>::read(block, i);
+      add(state, select(high < 0.0, high + wrap, high), b);
+    });
+    if constexpr (kIsSlow) {
+      state.sum.count = state.sum.count + count;
+    } else {
+      state.terms.count = state.terms.count + count;
+    }
+  }
+
+  JR_INLINE static void merge(State& state, const State& other) { OfDoubles::merge(state, other); }
+
+  template <class Read>
+    requires kIsSlow
+  JR_INLINE static void merge(State& state, const State& other, Read read) {
+    OfDoubles::merge(state, other, read);
+  }
+
+  JR_INLINE static Finished<double, 6> finish(State& state, const Options& options,
+                                              int live_lanes) {
+    return OfDoubles::finish(state, options, live_lanes);
+  }
+
+ private:
+  JR_INLINE static void add(State& state, const F64& a, const F64& b) {
+    if constexpr (kIsSlow) {
+      state.sum.finite.reserve(2), state.squares.finite.reserve(6);
+      state.sum.template add<Form::kSum, false>({a, b});
+      for (const Parts& factors : {Parts{a, a}, Parts{a + a, b}, Parts{b, b}})
+        state.squares.template add<Form::kProduct, false>(factors);
+    } else {
+      state.terms.sum.add(a), state.terms.sum.add(b);
+      state.squares.add_product(a, a), state.squares.add_product(a + a, b),
+          state.squares.add_product(b, b);
+    }
+  }
+};
+
 template <class Registrar>
 void register_moments(Registrar r) {
-  r.template add<ExactVariance<float>, ExactVariance<double>>("exact_var", {.divide = true});
-  r.template add<ExactVariance<float>, ExactVariance<double>>("exact_std",
-                                                              {.divide = true, .root = true});
+  using OfIntegers = IntegerVariance<ExactVariance<double, true>>;
+  for (const bool root : {false, true}) {
+    const char* const operation = root ? "exact_std" : "exact_var";
+    Options options{.divide = true, .root = root};
+    r.template add<ExactVariance<float>, ExactVariance<double>, OfIntegers>(operation, options);
+    options.is_unsigned = true;
+    r.template add<OfIntegers>(operation, options);
+  }
 }
 
 }  // namespace jaxreduce::inline JR_TARGET

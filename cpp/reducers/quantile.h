@@ -19,9 +19,23 @@ JR_INLINE I flip_order(I bits) {
 struct Position {
   int64_t rank;
   double fraction;  // NaN if the value is
+  bool has_next = fraction > 0;
 
-  JR_INLINE int64_t upper_rank() const { return rank + (fraction > 0); }
+  JR_INLINE int64_t upper_rank() const { return rank + has_next; }
 };
+
+// Whether `q` was rounded from the quantile of this element, and of no other. A q that leaves half
+// of its dtype's digits unused, such as 0.75, was not rounded at all.
+JR_INLINE bool stands_for(const QuantileProblem& problem, double q, double element, double steps) {
+  const auto own = [&](double rank) JR_LAMBDA { return rank * problem.scale / steps; };
+  if (problem.q.dtype == DType::kF64) return own(element) == q;
+  const FloatFormat format = format_of(problem.q.dtype);
+  const auto rounds_to_q = [&](double rank)
+                               JR_LAMBDA { return lane(round_to(format, F64(own(rank))), 0) == q; };
+  const bool is_short = reinterpret<uint64_t>(q) << (11 + format.precision / 2) == 0;
+  return !is_short && rounds_to_q(element) && !rounds_to_q(element - 1) &&
+         !rounds_to_q(element + 1);
+}
 
 JR_INLINE Position position_of(const QuantileProblem& problem, int64_t sequence, int64_t quantile,
                                int64_t elements) {
@@ -33,16 +47,17 @@ JR_INLINE Position position_of(const QuantileProblem& problem, int64_t sequence,
   const double steps = problem.method == kInvertedCdf ? elements : elements - 1;
   double place = lesser_of(q * steps / problem.scale, steps);
 
-  // A q that is the nearest of its dtype to that of an element means that element.
-  const double nearest = floor(place + 0.5), own = nearest * problem.scale / greater_of(steps, 1.0);
-  const bool is_double = problem.q.dtype == DType::kF64;
-  if ((is_double ? own : lane(round_to(format_of(problem.q.dtype), F64(own)), 0)) == q)
-    place = nearest;
+  const double nearest = floor(place + 0.5);
+  if (stands_for(problem, q, nearest, greater_of(steps, 1.0))) place = nearest;
 
   const int64_t rank = int64_t(place);
   const double fraction = place - rank;
   switch (problem.method) {
     case kLinear: return {rank, fraction};
+    case kInterval: {
+      const int64_t first = lesser_of(rank, greater_of(elements - 2, int64_t{0}));
+      return {first, place - first, elements > 1};
+    }
     case kLower: return {rank, 0};
     case kHigher: return {rank + (fraction > 0), 0};
     case kMidpoint: return {rank, fraction > 0 ? 0.5 : 0};

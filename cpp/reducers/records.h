@@ -176,8 +176,19 @@ JR_INLINE void update_exponentials(const RecordProblem& problem, int64_t index) 
   memcpy(problem.result + index * kWords, &state, sizeof state);
 }
 
+JR_INLINE void update_integers(const RecordProblem& problem, int64_t index) {
+  uint64_t sum, other;
+  memcpy(&sum, problem.records + 2 * index, sizeof sum);
+  for (int64_t at = index; at < problem.parts * problem.count; at += problem.count) {
+    memcpy(&other, problem.addends.data + at * sizeof other, sizeof other);
+    sum += other;
+  }
+  memcpy(problem.result + 2 * index, &sum, sizeof sum);
+}
+
 // `layout` is the problem's. A caller that knows it makes this much faster.
 JR_INLINE void update_record(const RecordProblem& problem, RecordLayout layout, int64_t index) {
+  if (layout.holds == Holds::kIntegers) return update_integers(problem, index);
   if (layout.holds == Holds::kExponentials) {
     return layout.wide ? update_exponentials<double>(problem, index)
                        : update_exponentials<float>(problem, index);

@@ -119,8 +119,8 @@ JR_INLINE F64 unit_of_result(F64 value, FloatFormat format) {
 
 // What a reducer divides by. It is NaN where too few terms are left.
 JR_INLINE F64 degrees_of_freedom(F64 count, const Options& options) {
-  const F64 left = count - options.ddof;
-  return select(left > 0.0, left, kNan);
+  const F64 left = count - (options.traced_ddof ? *options.traced_ddof : options.ddof);
+  return select((left > 0.0) & is_finite(left), left, kNan);
 }
 
 }  // namespace jaxreduce::inline JR_TARGET

@@ -13,9 +13,10 @@ template <class T>
 struct UnsureProduct : Term<T, Form::kProduct, 2> {
   template <class Block>
   JR_INLINE static Parts read(const Block& block, int i) {
-    const Lanes<T> probability = block.get(i, 0);
-    return {cast<double>(select(probability > T(kSure), Lanes<T>(0), probability)),
-            block.wide(i, 0, kSecond)};
+    const Lanes<T> probability = block.get(i, 0), tangent = block.get(i, 0, kSecond);
+    // A tangent of 0 adds nothing, even where the probability is NaN.
+    const auto left_out = (probability > T(kSure)) | (tangent == T(0));
+    return {cast<double>(select(left_out, Lanes<T>(0), probability)), cast<double>(tangent)};
   }
 };
 

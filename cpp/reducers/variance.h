@@ -55,7 +55,8 @@ struct NarrowVariance : Reducer<float, double> {
     const F64 offset = state.sum * inverse;
     const F64 spread = greater_of(F64(0), state.squares - state.sum * offset);
     const F64 degrees = degrees_of_freedom(state.count, options);
-    const F64 variance = options.ddof == 0 ? spread * inverse : spread / degrees;
+    const F64 variance =
+        options.ddof == 0 && !options.traced_ddof ? spread * inverse : spread / degrees;
     const auto sized = with_unit<float>(options.root ? square_root(variance) : variance, options);
     Finished<float, 6> result{{sized.values[0]}};
     if (options.results > 1) {

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.typing import DTypeLike
 
-from jaxreduce._functions import arguments, tally
+from jaxreduce._functions import arguments, stored_form, tally
 from jaxreduce._functions.arguments import Axis, AxisName
 from jaxreduce._functions.tally import Tally
 from jaxreduce._functions.variance import checked_ddof
@@ -55,6 +55,10 @@ class Accumulator:
     def _leaves(self) -> tuple[list[Tally], Any]:
         return jax.tree.flatten(self.tallies, lambda node: isinstance(node, Tally))
 
+    def _checked(self, name: str) -> tuple[list[Tally], Any]:
+        own, tree = self._leaves()
+        return [Tally(t.kind, stored_form.checked(name, t.kind, t.held)) for t in own], tree
+
     def _with(self, held: list[tally.Held]) -> "Accumulator":
         own, tree = self._leaves()
         return Accumulator(tree.unflatten(Tally(t.kind, h) for t, h in zip(own, held, strict=True)))
@@ -67,7 +71,7 @@ class Accumulator:
             axis: The axes along which each output's terms lie. None means all.
             where: False for the terms to leave out. It is one mask, or a pytree of them.
         """
-        own, tree = self._leaves()
+        own, tree = self._checked("add")
 
         def leaves_of(argument: str, value: Any) -> list[Any]:
             try:
@@ -81,13 +85,20 @@ class Accumulator:
         is_one = where is None or jax.tree_util.all_leaves([where])
         masks = [where] * len(own) if is_one else leaves_of("where", where)
         given = zip(own, leaves_of("terms", terms), masks, strict=True)
-        return self._with([tally.add(t.kind, t.held, x, axis, mask) for t, x, mask in given])
+        return self._with(
+            [
+                tally.add(t.kind, t.held, tally.typed_number(t.kind, x), axis, mask)
+                for t, x, mask in given
+            ]
+        )
 
     def merge(self, other: "Accumulator") -> "Accumulator":
         """A new accumulator that has the terms of both. They must have one op, dtype and shape."""
-        if not isinstance(other, Accumulator) or repr(other) != repr(self):
+        own = self._checked("merge")[0]
+        theirs = other._checked("merge")[0] if isinstance(other, Accumulator) else None
+        if theirs is None or repr(other) != repr(self):
             raise ValueError(f"jr.Accumulator.merge: `other` is {other!r}. Pass another {self!r}.")
-        pairs = zip(self._leaves()[0], other._leaves()[0], strict=True)
+        pairs = zip(own, theirs, strict=True)
         return self._with([tally.merge(a.kind, (a.held, b.held)) for a, b in pairs])
 
     def result(
@@ -97,17 +108,20 @@ class Accumulator:
 
         Args:
             dtype: The dtype to which the exact result is rounded. By default it is that of the
-                one-shot function.
+                one-shot function. A sum of integers that does not fit that raises `OverflowError`.
+                Under `jit`, or with an integer `dtype`, it wraps.
             ddof: What "var" and "std" take from the number of terms before they divide.
             axis_name: Axes of a `shard_map`, `pmap` or `vmap`, whose accumulators are merged first.
         """
-        name, (own, tree) = "Accumulator.result", self._leaves()
+        name, (own, tree) = "Accumulator.result", self._checked("result")
         ddof = checked_ddof(name, arguments.static(name, "ddof", ddof), None)
         if ddof and any(t.kind.op not in ("var", "std") for t in own):
             raise ValueError(
                 f"jr.{name}: `ddof` is {ddof}, which only 'var' and 'std' take. Leave it out."
             )
         devices = arguments.device_axes(name, axis_name)
+        for t in own if dtype is None and not devices else ():
+            tally.check_range(t.kind, t.held[0])
         return tree.unflatten(tally.result(t.kind, t.held, dtype, ddof, devices) for t in own)
 
     def __repr__(self) -> str:

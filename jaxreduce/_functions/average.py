@@ -11,11 +11,14 @@ from jaxreduce._functions.boundary import public
 from jaxreduce._functions.pairwise import conjugate_dot
 from jaxreduce._functions.sums import mean_of
 from jaxreduce._kernels import dtypes
-from jaxreduce._kernels.call import Operands
+from jaxreduce._kernels.call import Operands, Outputs
 from jaxreduce._kernels.dtypes import DType
+from jaxreduce._lowering.integers import in_pieces, is_long_integer
 from jaxreduce._primitives.elementwise import exponent_of, keep, loadable, power_of_two, scaled
+from jaxreduce._primitives.extremes import real_extreme
 from jaxreduce._primitives.groups import Along
 from jaxreduce._primitives.linear import broadcast_with
+from jaxreduce._primitives.slopes import with_slopes
 from jaxreduce._primitives.weighted import weighted_mean
 
 
@@ -41,30 +44,47 @@ def aligned_weights(name: str, x: Array, weights: ArrayLike, axis: Axis) -> Arra
 
 
 def _with_complex_weights(groups: Along, x: Array, w: Array, dtype: DType) -> tuple[Array, Array]:
-    live = groups.live(x)
+    """The quotient of two exact sums, with weights so small that neither overflows."""
+    live, real = groups.live(x), dtypes.real_of(dtype)
     x, w = (keep(live, broadcast_with(loadable(v, dtype), x)) for v in (x, w))
-    weight = groups.total(w)
+    start = jnp.full((1,) * x.ndim, -jnp.inf, real)
+    largest = real_extreme(groups.whole(), exponent_of(w), start, lowest=False)
+    count = groups.count(None, x.shape, real)
+    limit = -jnp.finfo(real).minexp
+    small = scaled(w, power_of_two(-jnp.clip(largest + exponent_of(count) + 4, -limit, limit)))
+    weight = groups.total(small)
     scale = power_of_two(-exponent_of(weight))
-    return scaled(conjugate_dot(groups, w.conj(), x, dtype, dtype), scale) / scaled(
-        weight, scale
-    ), weight
+    total = scaled(conjugate_dot(groups, small.conj(), x, dtype, dtype), scale)
+    return with_slopes(jnp.divide, total, scaled(weight, scale)), groups.total(w)
+
+
+def _with_real_weights(groups: Along, x: Array, w: Array, dtype: DType, returned: bool) -> Outputs:
+    x, w = (loadable(v, dtypes.working(dtype)) for v in (x, w))
+    if not (is_long_integer(x.dtype) or is_long_integer(w.dtype)):
+        return weighted_mean(groups, x, w, dtype=dtype, with_weight=returned)
+    groups = groups.only(groups.live(x))
+    mask = None if groups.mask is None else groups.mask[..., None]
+    longer = Along((*groups.axes, x.ndim), mask)
+
+    def run(x: Array) -> Outputs:
+        terms, weights, pieces = in_pieces(x, w, dtypes.FLOAT64, -1)
+        terms = terms * pieces if pieces > 1 else terms  # each piece brings the whole weight
+        return weighted_mean(longer, terms, weights, dtype=dtype, with_weight=returned)
+
+    found = run(x) | ({"weight": run(jnp.zeros_like(x, dtype))["weight"]} if returned else {})
+    return {name: v[..., 0] for name, v in found.items()}
 
 
 def _weighted(groups: Along, x: Array, w: Array, returned: bool) -> tuple[Array, Array | None]:
     dtype = dtypes.inexact_of(jnp.result_type(x, w))
     if dtypes.is_complex(w.dtype):
         return _with_complex_weights(groups, x, w, dtype)
-    real = dtypes.real_of(dtype)
-    wide = dtypes.working(real)
     first, *second = (
-        weighted_mean(
-            groups, loadable(part, wide), loadable(w, wide), dtype=real, with_weight=returned
-        )
+        _with_real_weights(groups, part, w, dtypes.real_of(dtype), returned)
         for part in ((x.real, x.imag) if dtypes.is_complex(x.dtype) else (x,))
     )
-    return lax.complex(first["value"], second[0]["value"]) if second else first["value"], first.get(
-        "weight"
-    )
+    value = lax.complex(first["value"], second[0]["value"]) if second else first["value"]
+    return value, first.get("weight")
 
 
 @public()

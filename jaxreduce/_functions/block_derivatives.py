@@ -5,6 +5,7 @@ term, and on a few statistics of all the terms.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,13 +14,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreduce._functions.blocks import Arrays, Blocks, added
+from jaxreduce._functions.blocks import Arrays, Blocks, added, finished
 from jaxreduce._kernels import dtypes
 from jaxreduce._lowering import specs
 from jaxreduce._primitives import linear
 from jaxreduce._primitives.derivative import differentiable
-from jaxreduce._primitives.elementwise import inner, keep, nan_where, ratio, same, times, widen
+from jaxreduce._primitives.elementwise import keep, nan_where, ratio, same, times, widen
 from jaxreduce._primitives.linear_map import linear_map
+from jaxreduce._primitives.slopes import sloped, sloped_inner
+from jaxreduce._primitives.softmax import shifted_exp
+from jaxreduce._primitives.stored import stored
+
+# Under `reproducible`, the most elements in the gradients of a block's rows.
+ROW_GRADIENT_ELEMENTS = 1 << 22
 
 
 @differentiable
@@ -44,24 +51,33 @@ def _statistics(
                 [lax.expand_dims(v, axes) for v, axes in zip(each, blocks.axes, strict=True)]
                 for each in both[1]
             )
-            return list(map(term, blocks.function(both[0], block), *others))
+            return list(map(term, blocks.values(both[0], block), *others))
 
         return reduced(dataclasses.replace(blocks, function=function), op, [shared, given], rows)
 
     if op in ("sum", "mean", "sum_squares"):
         return []
     if op == "l2_norm":
-        return [results if all(x.dtype.itemsize >= 4 for x in results) else of_terms(op, widen)]
+        # Half precision is too coarse for a slope, and a norm that overflowed needs a unit.
+        units = [jnp.where(jnp.isinf(x), 2.0**-64, jnp.ones_like(widen(x))) for x in results]
+
+        def again() -> Arrays:
+            return of_terms(op, lambda y, unit: times(widen(y), unit), units)
+
+        if any(x.dtype.itemsize < 4 for x in results):
+            return [again(), units]
+        overflowed = functools.reduce(jnp.logical_or, (jnp.isinf(x).any() for x in results))
+        return [lax.cond(overflowed, again, lambda: results), units]
     fixed = lax.stop_gradient(results)
     if op in ("min", "max"):
         return [fixed, of_terms("sum", lambda y, best: same(widen(y), widen(best)), fixed)]
     if op == "logsumexp":
         shifts = [keep(x != -jnp.inf, widen(x)) for x in fixed]
-        return [shifts, of_terms("sum", lambda y, shift: jnp.exp(widen(y) - shift), shifts)]
+        return [shifts, of_terms("sum", lambda y, shift: shifted_exp(widen(y), shift), shifts)]
     means = lax.stop_gradient(of_terms("mean", widen))
     return [
         means,
-        of_terms("mean", lambda y, mean: widen(y) - mean, means),
+        of_terms("mean", lambda y, mean: widen(y) / 2 - mean / 2, means),
         [widen(x) for x in results],
     ]
 
@@ -72,18 +88,16 @@ def _slope(op: str, count: float, y: Array, *statistics: Array) -> Array:
     if op == "sum_squares":
         return 2 * y
     if op == "l2_norm":
-        return ratio(y, widen(statistics[0]))
+        return ratio(times(y, statistics[1]), statistics[0])
     if op in ("min", "max"):
         best, ties = statistics
         return nan_where(jnp.isnan(y), same(y, widen(best)) / jnp.maximum(ties, 1).astype(y.dtype))
     if op == "logsumexp":
-        return ratio(jnp.exp(y - statistics[0]), statistics[1])
+        return ratio(shifted_exp(y, statistics[0]), statistics[1])
     mean, residual, result = statistics
-    deviations = (y - mean) - residual
-    return (
-        deviations * (2 / max(count, 1))
-        if op == "var"
-        else ratio(deviations, result) / max(count, 1)
+    halves = (y / 2 - mean / 2) - residual  # which cannot overflow
+    return (halves if op == "var" else ratio(halves, result)) * (
+        (4 if op == "var" else 2) / max(count, 1)
     )
 
 
@@ -110,15 +124,18 @@ class _Tangent:
                 for at in places:
                     arrays[at] = next(given)
             found = self.blocks.function(structure.unflatten(own[0]), own[1])
-            return [widen(found[at]) for at in self.floats]
+            return [widen(stored(found[at])) for at in self.floats]
 
         return function, [
             *(shared[at] for at in self.moving_shared),
             *(block[at] for at in self.moving_rows),
         ]
 
-    def _slopes(self, fixed: Arrays, values: Arrays) -> Arrays:
-        slopes, statistics = [], self.tree.unflatten(fixed)[2]
+    def _slopes(self, fixed: Arrays, block: Arrays, values: Arrays) -> Arrays:
+        slopes, (shared, _, statistics) = [], self.tree.unflatten(fixed)
+        if self.op in ("min", "max"):  # beside its derivative, a value may be rounded differently
+            alone = self.blocks.values(*lax.stop_gradient((shared, block)))
+            values = [widen(alone[at]) for at in self.floats]
         for at, y in zip(self.floats, values, strict=True):
             axes = self.blocks.axes[at]
             count = self.count * math.prod(y.shape[d] for d in axes[1:])
@@ -127,51 +144,60 @@ class _Tangent:
             )
         return slopes
 
-    def forward(self, fixed: Arrays, tangents: Arrays) -> Arrays:
+    def forward(self, repeating: bool, fixed: Arrays, tangents: Arrays) -> Arrays:
         rows, split = self.tree.unflatten(fixed)[1], len(self.moving_shared)
         axes = [self.blocks.axes[at] for at in self.floats]
 
         @jax.checkpoint  # for derivatives of higher order
         def step(held: Any, block: Arrays) -> tuple[Any, Arrays]:
-            function, moving = self._of_block(fixed, block[: len(rows)])
-            values, changes = jax.jvp(function, moving, [*tangents[:split], *block[len(rows) :]])
-            terms = [
-                inner(slope, change) if dtypes.is_complex(slope.dtype) else times(change, slope)
-                for slope, change in zip(self._slopes(fixed, values), changes, strict=True)
-            ]
+            block, of_rows = block[: len(rows)], block[len(rows) :]
+            function, moving = self._of_block(fixed, block)
+            values, changes = jax.jvp(function, moving, [*tangents[:split], *of_rows])
+            terms = list(map(sloped_inner, self._slopes(fixed, block, values), changes))
             return added(held, "sum", terms, axes), []
 
         def run(rows: Arrays, names: tuple[Any, ...]) -> tuple[Arrays, Arrays]:
-            return [each.result(axis_name=names) for each in self.blocks.fold(step, rows)[0]], []
+            return finished(self.blocks.fold(step, rows)[0], names), []
 
         return self.blocks.on_shards(run, [*rows, *tangents[split:]])[0]
 
-    def backward(self, fixed: Arrays, cotangents: Arrays) -> Arrays:
-        split = len(self.moving_shared)
+    def _pulled_back(self, fixed: Arrays, cotangents: Arrays, block: Arrays) -> Arrays:
+        function, moving = self._of_block(fixed, block)
+        values, pull_back = jax.vjp(function, *moving)
+        seeds = []
+        for at, y, slope, cotangent in zip(
+            self.floats, values, self._slopes(fixed, block, values), cotangents, strict=True
+        ):
+            seed = sloped(slope.conj(), lax.expand_dims(cotangent, self.blocks.axes[at]))
+            seeds.append(linear.broadcast_with(specs.vary_alike([seed, y])[0], y))
+        return list(pull_back(seeds))
+
+    def backward(self, repeating: bool, fixed: Arrays, cotangents: list[Array | None]) -> Arrays:
+        used = {at: c for at, c in zip(self.floats, cotangents, strict=True) if c is not None}
+        of_used = dataclasses.replace(self, floats=tuple(used))
+        pull_back = functools.partial(of_used._pulled_back, fixed, list(used.values()))
+        blocks, split, (shared, rows, _) = (
+            self.blocks,
+            len(self.moving_shared),
+            self.tree.unflatten(fixed),
+        )
+        # A block's gradient is rounded. For bits that no split changes, each row gives its own.
+        if by_row := repeating and split:
+            elements = sum(jax.tree.leaves(shared)[at].size for at in self.moving_shared)
+            size = min(blocks.size, ROW_GRADIENT_ELEMENTS // (elements + 1) + 1)
+            blocks = dataclasses.replace(blocks, size=size)
 
         @jax.checkpoint  # for derivatives of higher order
         def step(held: Any, block: Arrays) -> tuple[Any, Arrays]:
-            function, moving = self._of_block(fixed, block)
-            values, pull_back = jax.vjp(function, *moving)
-            seeds = []
-            for at, y, slope, cotangent in zip(
-                self.floats, values, self._slopes(fixed, values), cotangents, strict=True
-            ):
-                cotangent = lax.expand_dims(cotangent, self.blocks.axes[at])
-                seed = (
-                    times(slope.conj(), cotangent)
-                    if dtypes.is_complex(slope.dtype)
-                    else times(cotangent, slope)
-                )
-                seeds.append(linear.broadcast_with(specs.vary_alike([seed, y])[0], y))
-            found = list(pull_back(seeds))
-            return added(held, "sum", found[:split], [()] * split), found[split:]
+            found = jax.vmap(pull_back)([x[:, None] for x in block]) if by_row else pull_back(block)
+            of_rows = [x[:, 0] if by_row else x for x in found[split:]]
+            return added(held, "sum", found[:split], [(0,) if by_row else ()] * split), of_rows
 
         def run(rows: Arrays, names: tuple[Any, ...]) -> tuple[Arrays, Arrays]:
-            held, of_rows = self.blocks.fold(step, rows)
-            return [each.result(axis_name=names) for each in held], of_rows
+            held, of_rows = blocks.fold(step, rows)
+            return finished(held, names), of_rows
 
-        of_shared, of_rows = self.blocks.on_shards(run, self.tree.unflatten(fixed)[1])
+        of_shared, of_rows = blocks.on_shards(run, rows)
         return [*of_shared, *of_rows]
 
 
@@ -191,8 +217,7 @@ def _(
     floats = tuple(at for at, x in enumerate(results) if dtypes.is_inexact(x.dtype))
     tangent = _Tangent(blocks, op, tree, tuple(of_shared), tuple(of_rows), floats, count)
     moving = [*of_shared.values(), *of_rows.values()]
-    like = jax.make_jaxpr(tangent.forward)(fixed, moving).out_avals
-    shares = linear_map(tangent.forward, tangent.backward, fixed, moving, like)
+    shares = linear_map(tangent.forward, tangent.backward, fixed, moving)
     return found, {
         at: linear.total(share, (), devices=blocks.devices)
         for at, share in zip(floats, shares, strict=True)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreduce._functions import extremes, logsumexp, norms, sums, variance
+from jaxreduce._functions import extremes, logsumexp, norms, sums, tally, variance
 from jaxreduce._functions.accumulator import Accumulator
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.call import Axes, Operands
@@ -18,7 +18,9 @@ from jaxreduce._lowering import specs
 from jaxreduce._primitives import records
 from jaxreduce._primitives.elementwise import loadable
 from jaxreduce._primitives.groups import Along
+from jaxreduce._primitives.moves import moved
 from jaxreduce._primitives.reduction import Reduction
+from jaxreduce._primitives.stored import opaque, stored
 
 Arrays = list[Array]
 top_two_p = Reduction("top_two", lambda pool, call, operands: {"runner_up": pool.max(operands.x)})
@@ -52,16 +54,20 @@ class Blocks:
     stacked: bool  # the rows have a first axis for the shards
     devices: tuple[Any, ...]
 
+    def values(self, shared: Arrays, block: Arrays) -> Arrays:
+        """The function, apart from the code around it. So each pass over a block sees one value."""
+        return [*map(stored, self.function(*jax.tree.map(opaque, (shared, block))))]
+
     def fold(
         self, step: Callable[[Any, Arrays], tuple[Any, Arrays]], rows: Arrays
     ) -> tuple[Any, Arrays]:
         """As `scan`. The first block has the odd rows, and gets None for the carry."""
         count, odd = len(rows[0]), self._odd_rows(rows)
-        carry, first = step(None, [x[:odd] for x in rows])
+        carry, first = step(None, _block(rows, 0, odd))
         if odd == count:
             return carry, first
         carry, rest = lax.scan(
-            lambda carry, start: step(carry, self._block(rows, start)),
+            lambda carry, start: step(carry, _block(rows, start, self.size)),
             carry,
             jnp.arange(odd, count, self.size),
         )
@@ -73,23 +79,18 @@ class Blocks:
 
     def loop(self, step: Callable[[Any, Arrays], Any], rows: Arrays) -> Any:
         """As `fold`, for a step that gives only its carry and is never differentiated."""
-        odd, carry = self._odd_rows(rows), step(None, [x[: self._odd_rows(rows)] for x in rows])
+        odd = self._odd_rows(rows)
+        carry = step(None, _block(rows, 0, odd))
         if odd == len(rows[0]):
             return carry
         return lax.while_loop(
             lambda state: state[0] < len(rows[0]),
-            lambda state: (state[0] + self.size, step(state[1], self._block(rows, state[0]))),
+            lambda state: (state[0] + self.size, step(state[1], _block(rows, state[0], self.size))),
             (odd, carry),
         )[1]
 
     def _odd_rows(self, rows: Arrays) -> int:
         return len(rows[0]) - max(len(rows[0]) - 1, 0) // self.size * self.size
-
-    def _block(self, rows: Arrays, start: Array | int) -> Arrays:
-        return [
-            lax.dynamic_slice_in_dim(x, start, self.size, allow_negative_indices=False)
-            for x in rows
-        ]
 
     def on_shards(
         self, run: Callable[[Arrays, tuple[Any, ...]], tuple[Any, Arrays]], rows: Arrays
@@ -103,14 +104,14 @@ class Blocks:
         def run(rows: Arrays, names: tuple[Any, ...]) -> tuple[Arrays, Arrays]:
             devices = (*names, *self.devices)
             if 0 < len(rows[0]) <= self.size:
-                found = zip(self.function(shared, rows), self.axes, strict=True)
+                found = zip(self.values(shared, rows), self.axes, strict=True)
                 return [_AT_ONCE[op](y, axes, axis_name=devices) for y, axes in found], []
             if op == "logsumexp":
                 return self._logsumexp(shared, rows, devices), []
             held = self.loop(
-                lambda held, block: added(held, op, self.function(shared, block), self.axes), rows
+                lambda held, block: added(held, op, self.values(shared, block), self.axes), rows
             )
-            return [each.result(axis_name=devices) for each in held], []
+            return finished(held, devices), []
 
         return self.on_shards(run, rows)[0]
 
@@ -119,7 +120,7 @@ class Blocks:
         result_dtypes: list[Any] = []
 
         def values(block: Arrays) -> Arrays:
-            found = lax.stop_gradient(self.function(shared, block))
+            found = lax.stop_gradient(self.values(shared, block))
             result_dtypes[:] = [dtypes.inexact_of(y.dtype) for y in found]
             return [loadable(y, dtype) for y, dtype in zip(found, result_dtypes, strict=True)]
 
@@ -153,6 +154,18 @@ class Blocks:
                 layouts, self.loop(add, rows), result_dtypes, strict=True
             )
         ]
+
+
+def _block(rows: Arrays, start: Array | int, size: int) -> Arrays:
+    def cut(x: Array, start: Array) -> Array:
+        return lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False)
+
+    return [x if size == len(x) else moved(start, x, by=cut) for x in rows]
+
+
+def finished(held: list[Accumulator], devices: tuple[Any, ...]) -> Arrays:
+    """A sum of integers wraps here, as the plain function's does."""
+    return [tally.result(a.tallies.kind, a.tallies.held, None, 0.0, devices) for a in held]
 
 
 def _top_two(y: Array, groups: Along) -> Array:

@@ -18,7 +18,7 @@ from jax import Array
 from jaxreduce import _compat
 from jaxreduce._functions import deferred
 from jaxreduce._kernels import dtypes
-from jaxreduce._primitives.stored import stored, with_stored_cotangent
+from jaxreduce._primitives.stored import entering, with_stored_cotangent
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -156,11 +156,11 @@ def _opened(value: Any) -> Any:
     return value.value if isinstance(value, _Known) else value
 
 
-def public(*, stores: bool = True, additive: bool = False) -> Callable[[F], F]:
+def public(*, stores: bool = True, additive: bool = False, owner: str = "") -> Callable[[F], F]:
     """Puts a function behind the boundary. This also applies its `out_sharding`, if it has one.
 
     `stores` is off unless both a kernel and XLA's code may read the operands. The lowering then
-    sees what made them. `additive` says that f(x + y) = f(x) + f(y).
+    sees what made them. `additive` says that f(x + y) = f(x) + f(y). `owner` comes before its name.
     """
 
     def decorate(function: F) -> F:
@@ -172,7 +172,8 @@ def public(*, stores: bool = True, additive: bool = False) -> Callable[[F], F]:
             given = {name: value for name, value in bound.arguments.items() if name in _DYNAMIC}
             restore = deferred.restorer(jax.tree.leaves(given), additive)
             given = _on_arrays(deferred.resolved, given)
-            given = _on_arrays(stored, given) if stores else given
+            own = bound.arguments.get("name") or owner + function.__name__.lstrip("_")
+            given = _on_arrays(functools.partial(entering, own, barrier=stores), given)
             for name, value in (bound.arguments | given).items():
                 bound.arguments[name] = _opened(value)
 

@@ -1,5 +1,6 @@
 """What the segment functions share: their checks, their masks, and the work of each on a matrix."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -14,12 +15,13 @@ from jax.typing import ArrayLike
 from jaxreduce._functions import arguments
 from jaxreduce._functions.boundary import public
 from jaxreduce._functions.indices import clipped, show_to_checkify
-from jaxreduce._functions.variance import checked_ddof, difference_kernel
+from jaxreduce._functions.variance import checked_ddof, variance_kernel
 from jaxreduce._kernels import dtypes
 from jaxreduce._lowering.ids import as_index
+from jaxreduce._lowering.integers import in_pieces, is_rounded_by
 from jaxreduce._lowering.specs import replicated, shard_rows_alike
 from jaxreduce._primitives import logical, softmax
-from jaxreduce._primitives.elementwise import both, by_parts, keep, same
+from jaxreduce._primitives.elementwise import both, by_parts, keep, nan_where, same
 from jaxreduce._primitives.extremes import real_extreme
 from jaxreduce._primitives.groups import ById
 from jaxreduce._primitives.linear import broadcast, broadcast_with
@@ -93,6 +95,14 @@ def _weighted(groups: ById, x: Array, w: Array, *, mean: bool) -> Array:
     if not mean and not dtypes.is_inexact(dtype):
         return _sum(groups, x.astype(dtype) * w.astype(dtype))
     dtype = dtypes.real_of(dtypes.inexact_of(dtype))
+    if any(is_rounded_by(dtype, v.dtype) for v in (x, w)):  # each row becomes several
+        x, w, pieces = in_pieces(x, w, dtype, 1)
+        x, copies = x * pieces if mean and pieces > 1 else x, max(x.shape[1], w.shape[1])
+        x, w, ids = (
+            broadcast(v, (len(v), copies, v.shape[2])).reshape(len(v) * copies, v.shape[2])
+            for v in (x, w, groups.ids[:, None, None])
+        )
+        groups = dataclasses.replace(groups, ids=ids[:, 0])
     if not mean:
         return by_parts(lambda part: weighted_sum(groups, part, w, dtype=dtype), x)
     return by_parts(lambda part: weighted_mean(groups, part, w, dtype=dtype)["value"], x)
@@ -100,10 +110,8 @@ def _weighted(groups: ById, x: Array, w: Array, *, mean: bool) -> Array:
 
 def _spread(operation: str, groups: ById, x: Array, ddof: float) -> Array:
     dtype = dtypes.inexact_of(x.dtype)
-    kernel = difference_kernel(
-        operation if dtypes.is_complex(dtype) else f"exact_{operation}", dtype, x
-    )
-    return variance(groups, x, kernel=kernel, ddof=ddof, dtype=dtypes.real_of(dtype))["value"]
+    kernel, real = variance_kernel(operation, dtype, x), dtypes.real_of(dtype)
+    return variance(groups, x, None, kernel=kernel, ddof=ddof, dtype=real)["value"]
 
 
 def _position(
@@ -122,14 +130,15 @@ class _Operation(NamedTuple):
     takes_complex: bool = False
     keeps_rows: bool = False  # its result has a row for each of the data's, not for each segment
     takes: str = ""  # one more argument
+    nan_if_skipped: bool = False  # with `skip_nan`, an empty segment gives NaN, as in `nanmean`
 
 
 _OPERATIONS = {
     "segment_sum": _Operation(_sum, takes_complex=True),
-    "segment_mean": _Operation(mean_or_zero, takes_complex=True),
+    "segment_mean": _Operation(mean_or_zero, takes_complex=True, nan_if_skipped=True),
     "segment_prod": _Operation(_prod, takes_complex=True),
-    "segment_min": _Operation(_min),
-    "segment_max": _Operation(_max),
+    "segment_min": _Operation(_min, nan_if_skipped=True),
+    "segment_max": _Operation(_max, nan_if_skipped=True),
     "segment_var": _Operation(functools.partial(_spread, "var"), takes_complex=True, takes="ddof"),
     "segment_std": _Operation(functools.partial(_spread, "std"), takes_complex=True, takes="ddof"),
     "segment_argmin": _Operation(functools.partial(_position, _min), takes="rows"),
@@ -184,6 +193,10 @@ def _only(mask: Array, groups: ById, matrices: list[Array]) -> tuple[ById, list[
     return ById(ids.ravel(), groups.segments * width), matrices
 
 
+def _has_terms(groups: ById, result: Array) -> Array:
+    return logical.any_of(groups, groups.live(result))
+
+
 def _filled(name: str, groups: ById, result: Array, fill_value: ArrayLike) -> Array:
     fill = arguments.array(name, fill_value, "fill_value")
     if fill.ndim or (dtypes.is_inexact(fill.dtype) and not dtypes.is_inexact(result.dtype)):
@@ -191,7 +204,7 @@ def _filled(name: str, groups: ById, result: Array, fill_value: ArrayLike) -> Ar
             f"jr.{name}: `fill_value` is {fill.dtype} of shape {fill.shape}. Pass one number that "
             f"fits the result's dtype, {result.dtype}."
         )
-    return keep(logical.any_of(groups, groups.live(result)), result, fill.astype(result.dtype))
+    return keep(_has_terms(groups, result), result, fill.astype(result.dtype))
 
 
 @public()
@@ -237,7 +250,6 @@ def _reduce(
         if dtypes.is_complex(matrices[1].dtype):
             raise TypeError(f"jr.{name}: `weights` is {matrices[1].dtype}. Pass real weights.")
         on_matrix = functools.partial(_weighted, mean=name == "segment_mean")
-        initial = 0 if initial is None and name == "segment_mean" else initial
     if operation.takes == "rows":
         matrices.append(shard_rows_alike(lax.iota(np.int32, ids.size)[:, None], groups.ids)[0])
     if operation.takes == "ddof":
@@ -247,12 +259,15 @@ def _reduce(
 
     mask = None if where is None else _as_matrix(name, "where", where, x, ids)
     mask = arguments.mask(name, mask, data=matrices[0])
-    if arguments.static(name, "skip_nan", skip_nan) and dtypes.is_inexact(x.dtype):
+    if skip_nan := arguments.static(name, "skip_nan", skip_nan) and dtypes.is_inexact(x.dtype):
         mask = both(mask, ~jnp.isnan(matrices[0]))
     if mask is not None:
         groups, matrices = _only(mask, groups, matrices)
     result = on_matrix(groups, *matrices)
-    result = result if initial is None else _filled(name, groups, result, initial)
+    if initial is None and skip_nan and operation.nan_if_skipped:
+        result = nan_where(~_has_terms(groups, result), result)
+    elif initial is not None or (weights is not None and name == "segment_mean"):
+        result = _filled(name, groups, result, 0 if initial is None else initial)
     return result.reshape(x.shape if operation.keeps_rows else (segments, *trailing))
 
 

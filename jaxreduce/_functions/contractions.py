@@ -22,7 +22,7 @@ from jaxreduce._primitives.elementwise import converted
 
 
 def multiplicands(values: Sequence[Array], result: DType) -> tuple[list[Array], DType]:
-    """The operands as floats or as complex numbers, and the dtype to which their sum is rounded."""
+    """The operands, of which none is real if one is complex, and the dtype of their sum."""
     with jax.numpy_dtype_promotion("standard"):
         common = jnp.result_type(
             *(x.astype(dtypes.native(x.dtype)) if x.dtype in dtypes.NARROW else x for x in values)
@@ -33,7 +33,7 @@ def multiplicands(values: Sequence[Array], result: DType) -> tuple[list[Array], 
         common, dtype = dtypes.complex_of(common), dtypes.complex_of(dtype)
 
     def loaded(x: Array) -> Array:
-        fits = dtypes.is_inexact(x.dtype) and dtypes.loads_as(x.dtype, common)
+        fits = not dtypes.is_inexact(x.dtype) or dtypes.loads_as(x.dtype, common)
         return x if fits else converted(x, common)
 
     return [loaded(x) for x in values], dtype
@@ -187,6 +187,15 @@ def convolve(
 ) -> Array:
     """From the result's shape, and the parameters of JAX's primitive."""
     batch, channel, feature, group = range(4)
+    if min(window_strides, default=1) < 1:
+        raise ValueError(
+            f"jr.conv_general_dilated: `window_strides` is {window_strides}. Pass positive numbers."
+        )
+    if 0 in (rhs.shape[d] for d in dimension_numbers.rhs_spec[2:]):
+        raise ValueError(
+            f"jr.conv_general_dilated: `rhs` of shape {rhs.shape} is an empty filter. Give it an "
+            "element along each spatial dimension."
+        )
     steps = zip(window_strides, rhs_dilation, lhs_dilation, padding, strict=True)
     windows = [
         Window(4 + 3 * d, 5 + 3 * d, 6 + 3 * d, int(stride), int(dilation), int(spacing), int(low))
@@ -236,7 +245,7 @@ def conv_general_dilated(
     preferred_element_type: DTypeLike | None = None,
     out_sharding: Any = None,
 ) -> Array:
-    """`jax.lax.conv_general_dilated`, with each output rounded once. Padding counts as zeros.
+    """`jax.lax.conv_general_dilated`, with each output rounded once. Padding adds no terms.
 
     Flax layers take it as `conv_general_dilated=`.
 

@@ -1,7 +1,7 @@
-"""`einsum`, as the pairwise contractions that JAX would make."""
+"""`einsum`, as pairwise contractions."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,23 @@ from jax.typing import DTypeLike
 from jaxreduce._functions import arguments
 from jaxreduce._functions.boundary import public
 from jaxreduce._functions.contractions import as_twin_does, product
+from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.call import Operands
 from jaxreduce._kernels.dtypes import DType
 from jaxreduce._kernels.labels import Labels
 from jaxreduce._primitives.elementwise import converted
 from jaxreduce._primitives.linear import sum_call, sum_p
+from jaxreduce._primitives.moves import moved
 
-SYMBOLIC_SIZE = 8  # what JAX takes one for, when it chooses a path
+ASSUMED_SIZE = 8  # for choosing a path. JAX takes a symbolic size for the same.
+
+
+class _Diagonal(NamedTuple):
+    first: int
+    second: int
+
+    def __call__(self, x: Array, _: None) -> Array:
+        return jnp.diagonal(x, 0, *self)
 
 
 def _diagonals(x: Array, labels: Labels) -> tuple[Array, Labels]:
@@ -26,12 +36,14 @@ def _diagonals(x: Array, labels: Labels) -> tuple[Array, Labels]:
     for label in set(labels):
         while labels.count(label) > 1:
             pair = [d for d, other in enumerate(labels) if other == label][:2]
-            x = jnp.diagonal(x, 0, *pair)
+            x = moved(None, x, by=_Diagonal(*pair))
             labels = (*(other for d, other in enumerate(labels) if d not in pair), label)
     return x, labels
 
 
 def _alone(x: Array, labels: Labels, kept: Labels, dtype: DType) -> Array:
+    if not dtypes.is_inexact(x.dtype):
+        return product(x, labels, jnp.ones((), dtype), (), kept, dtype, None)
     axes = tuple(d for d, label in enumerate(labels) if label not in kept)
     x = x if dtype.itemsize <= x.dtype.itemsize else converted(x, dtype)
     if axes or x.dtype != dtype:
@@ -42,7 +54,11 @@ def _alone(x: Array, labels: Labels, kept: Labels, dtype: DType) -> Array:
 
 
 def _along_path(subscripts: str, optimize: Any, dtype: DType, spec: Any, *values: Array) -> Array:
-    shapes = [tuple(n if isinstance(n, int) else SYMBOLIC_SIZE for n in x.shape) for x in values]
+    by_shape = optimize != "auto"
+    shapes = [
+        tuple(n if by_shape and isinstance(n, int) else ASSUMED_SIZE for n in x.shape)
+        for x in values
+    ]
     path = (
         {True: "optimal", False: [tuple(range(len(values)))]}[optimize]
         if isinstance(optimize, bool)
@@ -50,21 +66,21 @@ def _along_path(subscripts: str, optimize: Any, dtype: DType, spec: Any, *values
     )
     options: Any = {"shapes": True, "einsum_call": True, "use_blas": True, "optimize": path}
     steps: Any = opt_einsum.contract_path(subscripts, *shapes, **options)[1]
-    stack = list(values)
+    stack, wide = list(values), dtypes.working(dtype)
     for places, _, text, *_ in steps:
         *inputs, kept = (tuple(map(ord, word)) for word in text.replace("->", ",").split(","))
         terms = [
             _diagonals(stack.pop(at), labels) for at, labels in zip(places, inputs, strict=True)
         ]
         if len(terms) == 1:
-            stack.append(_alone(*terms[0], kept, dtype))
+            stack.append(_alone(*terms[0], kept, wide if stack else dtype))
             continue
         while len(terms) > 2:
             (x, left), (y, right), *terms = terms
             needed = {*kept, *(label for _, labels in terms for label in labels)}
             between = tuple(label for label in dict.fromkeys((*left, *right)) if label in needed)
-            terms.insert(0, (product(x, left, y, right, between, dtype, None), between))
-        stack.append(product(*terms[0], *terms[1], kept, dtype, None if stack else spec))
+            terms.insert(0, (product(x, left, y, right, between, wide, None), between))
+        stack.append(product(*terms[0], *terms[1], kept, *(wide, None) if stack else (dtype, spec)))
     return stack[0]
 
 
@@ -98,8 +114,9 @@ def einsum(
 ) -> Array:
     """`jax.numpy.einsum`. With one or two operands, each output is rounded once.
 
-    More operands are contracted in pairs, in the order that JAX would choose, and each result is
-    rounded once. That order depends on the shapes, so pass it as `optimize=` to fix the bits.
+    More operands are contracted in pairs, and each pair's result is rounded once, to float32 or
+    wider. By default the order follows from the subscripts alone, so a row has the same bits in any
+    batch. With `optimize="optimal"` or `"greedy"`, it is the cheapest for the shapes.
 
     >>> print(jr.einsum("ij,j->i", jnp.array([[3e8, 1.0, -3e8]]), jnp.ones(3)))
     [1.]

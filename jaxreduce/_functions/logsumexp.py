@@ -17,8 +17,10 @@ from jaxreduce._primitives import softmax as rules
 from jaxreduce._primitives.elementwise import converted, direction, keep, loadable, nan_where, widen
 from jaxreduce._primitives.groups import Along
 from jaxreduce._primitives.segments import as_index, wrapped
+from jaxreduce._primitives.slopes import with_slopes
 from jaxreduce._primitives.weighted_logsumexp import (
     complex_drops,
+    complex_exp,
     complex_peak,
     complex_sum,
     weighted_logsumexp,
@@ -29,8 +31,10 @@ def _complex_logsumexp(groups: Along, z: Array, b: Array | None = None) -> tuple
     """The logarithm of the sum, and the sum's direction."""
     groups = groups.only(None if b is None else b != 0)
     peak = complex_peak(groups, z).astype(z.dtype)
-    terms = jnp.exp(keep(groups.mask, z - peak))
-    whole, log_sum = complex_sum(groups, terms if b is None else terms * keep(groups.mask, b))
+    terms = complex_exp(groups, z, keep(groups.mask, z - peak))
+    whole, log_sum = complex_sum(
+        groups, terms if b is None else with_slopes(jnp.multiply, terms, keep(groups.mask, b))
+    )
     return peak + log_sum, direction(whole)
 
 
@@ -66,7 +70,9 @@ def logsumexp(
     else:
         found = weighted_logsumexp(groups, *(loadable(x, dtype) for x in arrays), dtype=dtype)
         value, sign = found["value"], jnp.sign(found["scaled_sum"])
-        value = value if return_sign else nan_where(sign < 0, value)
+        if not return_sign:  # the logarithm of a negative sum is NaN, and so is its gradient
+            undefined = with_slopes(jnp.multiply, value, nan_where(sign < 0, jnp.ones_like(value)))
+            value = jnp.where(sign < 0, undefined, value)
     if not return_sign:
         return squeeze(value, groups, keepdims)
     return squeeze(value, groups, keepdims), squeeze(sign.astype(dtype), groups, keepdims)
@@ -99,8 +105,9 @@ def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Ar
     """
     groups, (a,) = arguments.operands("softmax", axis, where, x=arguments.array("softmax", x, "x"))
     if dtypes.is_complex(a.dtype):
-        terms = jnp.exp(complex_drops(groups, a))
-        return keep(groups.mask, terms / keep(groups.mask, groups.total(terms, groups.mask), 1))
+        terms = complex_exp(groups, a, complex_drops(groups, a))
+        whole = keep(groups.mask, groups.total(terms, groups.mask), 1)
+        return keep(groups.mask, with_slopes(jnp.divide, terms, whole))
     return rules.softmax_at_once(groups, a, dtype=dtypes.inexact_of(a.dtype))
 
 
@@ -115,7 +122,9 @@ def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -
     groups, (a,) = arguments.operands(name, axis, where, x=arguments.array(name, x, "x"))
     if dtypes.is_complex(a.dtype):
         drops = complex_drops(groups, a)
-        return keep(groups.mask, drops - complex_sum(groups, jnp.exp(drops))[1], -jnp.inf)
+        return keep(
+            groups.mask, drops - complex_sum(groups, complex_exp(groups, a, drops))[1], -jnp.inf
+        )
     return rules.log_softmax(groups, a, rules.parts_of(groups, a, with_log=True)).astype(
         dtypes.inexact_of(a.dtype)
     )

@@ -1,7 +1,6 @@
-"""Norms of one array, and of all the arrays of a pytree."""
+"""Norms."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -165,26 +164,3 @@ def vector_norm(
     else:
         result = norms.general_norm(groups, norms.magnitude(widen(a)), order=order).astype(dtype)
     return squeeze(result, groups, keepdims)
-
-
-@public()
-def global_norm(
-    pytree: Any,
-    *,
-    dtype: DTypeLike | None = None,
-    axis_name: AxisName | None = None,
-) -> Array:
-    """The 2-norm of all the leaves together, by default in float32 or the widest leaf's precision.
-
-    >>> print(jr.global_norm({"w": jnp.full((2, 2), 200, jnp.float16), "b": jnp.array([300.0])}))
-    500.0
-    """
-    leaves = [arguments.array("global_norm", leaf, "pytree") for leaf in pytree]
-    wide = any(dtypes.real_of(leaf.dtype).itemsize == 8 for leaf in leaves)
-    result_dtype = arguments.dtype("global_norm", dtype, dtypes.FLOAT64 if wide else dtypes.FLOAT32)
-    if not jnp.issubdtype(result_dtype, jnp.floating):
-        raise TypeError(
-            f"jr.global_norm: `dtype` is {result_dtype}. Pass a real floating-point type, or None."
-        )
-    groups = arguments.over_devices("global_norm", Along(()), axis_name)
-    return norms.norm_of_all(groups, leaves, dtype=result_dtype)["value"]

@@ -1,5 +1,6 @@
 """Reductions of two operands, which broadcast inside the kernel."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -12,14 +13,15 @@ from jaxreduce import _compat
 from jaxreduce._functions import arguments
 from jaxreduce._functions.arguments import Axis, AxisName, squeeze
 from jaxreduce._functions.boundary import public
-from jaxreduce._functions.variance import difference_kernel
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.dtypes import DType
+from jaxreduce._lowering.integers import in_pieces, is_rounded_by
 from jaxreduce._primitives import linear, logical
 from jaxreduce._primitives.elementwise import (
     loadable,
 )
 from jaxreduce._primitives.groups import Along
+from jaxreduce._primitives.sums import exact_kernel
 from jaxreduce._primitives.variance import distance
 
 
@@ -118,9 +120,15 @@ def _vecdot(groups: Along, x: Array, y: Array, common: DType, dtype: DType) -> A
             return logical.any_of(groups.only(y.astype(bool)), x)
         return linear.dot(x, y, groups.axes, dtype, devices=groups.devices)
     # A narrower result rounds the sum, not the operands.
-    loaded = common if dtypes.is_inexact(common) else dtypes.working(dtype)
-    read_as = np.result_type(dtypes.working(loaded), dtypes.working(dtype))
-    x, y = (loadable(v, read_as if dtypes.is_complex(read_as) else loaded) for v in (x, y))
+    read_as = np.result_type(
+        dtypes.working(common if dtypes.is_inexact(common) else dtype), dtypes.working(dtype)
+    )
+    if any(is_rounded_by(read_as, v.dtype) for v in (x, y)):
+        x, y, _ = in_pieces(x, y, read_as, -1)
+        longer = dataclasses.replace(groups, axes=(*groups.axes, x.ndim - 1))
+        wide = np.result_type(*(dtypes.working(v.dtype) for v in (x, y)), read_as)
+        return _vecdot(longer, x, y, wide, dtype)[..., 0]
+    x, y = (loadable(v, read_as) for v in (x, y))
     return conjugate_dot(groups, x, y, dtype, read_as)
 
 
@@ -145,6 +153,6 @@ def squared_distance(
     dtype = dtypes.inexact_of(jnp.result_type(x, y))
     groups, arrays = arguments.operands(name, axis, where, a=x, b=y)
     x, y = (loadable(v, dtype) for v in arrays)
-    kernel = difference_kernel("exact_squared_distance", dtype, x, y)
+    kernel = exact_kernel("exact_squared_distance", dtype, x, y)
     found = distance(groups, x, y, kernel=kernel, ddof=0.0, dtype=dtypes.real_of(dtype))
     return squeeze(found["value"], groups, keepdims)

@@ -15,6 +15,7 @@ from jaxreduce._functions.average import aligned_weights
 from jaxreduce._functions.boundary import public
 from jaxreduce._kernels import dtypes
 from jaxreduce._lowering import specs
+from jaxreduce._lowering.integers import is_rounded_by
 from jaxreduce._primitives.elementwise import converted
 from jaxreduce._primitives.quantiles import quantiles
 
@@ -23,7 +24,7 @@ METHODS = ("linear", "lower", "higher", "midpoint", "nearest", "inverted_cdf")
 
 def _as_given(name: str, q: Any, scale: int) -> tuple[Any, int]:
     """q as a vector, and the rank that it had. Doubles become pairs of words, which JAX keeps."""
-    if any(isinstance(leaf, Array) for leaf in jax.tree.leaves(q)):
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(q)):
         q = jnp.asarray(q)
     else:
         q = np.asarray(q)
@@ -83,10 +84,10 @@ def _quantile(
             f"jr.{name}: `a` of shape {x.shape} is empty along `axis` {axis}. "
             "Pass at least one element."
         )
-    by = converted(w[0], dtypes.working(dtype)) if w else None
-    found = quantiles(
-        groups, converted(x, dtype), specs.replicated(q), by, method=method, scale=float(scale)
-    )
+    # Large integers are rounded only after the interpolation.
+    x = x if is_rounded_by(dtype, x.dtype) and not w else converted(x, dtype)
+    by = w[0].astype(np.int8 if w[0].dtype == bool else w[0].dtype) if w else None
+    found = quantiles(groups, x, specs.replicated(q), by, method=method, scale=float(scale))
     dropped = [0] * (q_rank == 0) + [d + 1 for d in groups.axes if not keepdims]
     return lax.squeeze(found, dropped)
 

@@ -55,7 +55,7 @@ def segment_mean(
     fill_value: ArrayLike | None = None,
     weights: ArrayLike | None = None,
 ) -> Array:
-    """The exact mean of each segment, or 0 if it is empty.
+    """The exact mean of each segment. An empty one gives 0, or NaN with `skip_nan`.
 
     >>> print(jr.segment_mean(jnp.array([1.0, 2.0, 6.0]), jnp.array([0, 2, 0])))
     [3.5 0.  2. ]
@@ -287,7 +287,8 @@ def bincount(
 ) -> Array:
     """`jax.numpy.bincount`, with the weights of each bin summed exactly.
 
-    A negative element counts as 0. Under `jit`, pass `length`; elements beyond it are dropped.
+    Boolean weights are counted. A negative element counts as 0.
+    Under `jit`, pass `length`; elements beyond it are dropped.
 
     >>> print(jr.bincount(jnp.array([0, 0, 0, 2]), jnp.array([3e8, 1.0, -3e8, 5.0])))
     [1. 0. 5.]
@@ -311,4 +312,4 @@ def bincount(
     found = segment_sum(
         terms, jnp.maximum(ids, ids.dtype.type(0)), length, out_sharding=out_sharding
     )
-    return found if weights is None else found.astype(terms.dtype)
+    return found

@@ -1,8 +1,11 @@
-"""One leaf of an accumulator: what it holds for an array of outputs, and how that changes."""
+"""One leaf of an accumulator: what it holds for an array of outputs, and how that changes.
+
+Stored pickles name `Tally` and `Kind` in this module.
+"""
 
 import dataclasses
 import json
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +13,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxreduce._functions import arguments, extremes, norms, sums
+from jaxreduce._functions import arguments, extremes, stored_form
 from jaxreduce._functions.arguments import Axis, squeeze
 from jaxreduce._functions.boundary import public
+from jaxreduce._functions.stored_form import OPS, VERSION, Held, Kind, as_leaf, as_records
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.call import Operands
 from jaxreduce._kernels.dtypes import DType
-from jaxreduce._kernels.records import Layout
 from jaxreduce._lowering import specs
 from jaxreduce._lowering.bits import as_bits, from_bits
 from jaxreduce._primitives import linear, records
@@ -24,54 +27,6 @@ from jaxreduce._primitives.derivative import differentiable
 from jaxreduce._primitives.elementwise import add_all, converted, times, widen
 from jaxreduce._primitives.groups import Along
 from jaxreduce._primitives.stand_ins import far_end
-
-VERSION = 1
-# What each op's records hold, and the operation of the kernel that rounds them.
-OPS = {
-    "sum": ("sums", "sum"),
-    "mean": ("sums", "mean"),
-    "sum_squares": ("squares", "sum_squares"),
-    "l2_norm": ("squares", "l2_norm"),
-    "var": ("moments", "exact_var"),
-    "std": ("moments", "exact_std"),
-    "min": ("", ""),
-    "max": ("", ""),
-}
-# The records, or the result so far if that is exact, and the carrier of a tangent if there is one.
-Held = tuple[Array, Array | None]
-
-
-class Kind(NamedTuple):
-    op: str
-    terms: DType
-
-    @property
-    def layout(self) -> Layout | None:
-        """None if the result so far is all that there is to hold."""
-        holds, is_integer = OPS[self.op][0], not dtypes.is_inexact(self.terms)
-        if not holds or (is_integer and self.op in ("sum", "sum_squares")):
-            return None
-        large = is_integer and self.terms.itemsize >= 4 and holds != "squares"
-        return Layout.of(holds, dtypes.FLOAT64 if large else dtypes.inexact_of(self.terms))
-
-    @property
-    def is_linear(self) -> bool:
-        return self.op in ("sum", "mean") and dtypes.is_inexact(self.terms)
-
-    @property
-    def has_two_parts(self) -> bool:
-        return self.is_linear and dtypes.is_complex(self.terms)
-
-    def outputs_of(self, held: Array) -> tuple[int, ...]:
-        return held.shape[: held.ndim - bool(self.layout) - self.has_two_parts]
-
-    def plainly(self, x: Array, axis: Any, **options: Any) -> Array:
-        """The one-shot function, for a kind without a layout."""
-        if self.op in ("min", "max"):
-            return getattr(extremes, self.op)(
-                x, axis, initial=far_end(self.op == "min", x.dtype), **options
-            )
-        return sums.sum(x, axis, **options)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -87,7 +42,13 @@ class Tally:
 
     @classmethod
     def tree_unflatten(cls, names: tuple[str, str], held: Any) -> "Tally":
-        return cls(Kind(names[0], jnp.dtype(names[1])), tuple(held))
+        kind, (leaf, carrier) = Kind(names[0], jnp.dtype(names[1])), held
+        is_loaded = not isinstance(leaf, jax.core.Tracer)
+        return cls(kind, (stored_form.migrated(kind, leaf) if is_loaded else leaf, carrier))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        kind, (leaf, carrier) = state["kind"], state["held"]
+        vars(self).update(kind=kind, held=(stored_form.migrated(kind, leaf), carrier))
 
 
 jax.export.register_pytree_node_serialization(
@@ -105,12 +66,12 @@ def empty(name: str, op: str, like: Any) -> Tally:
             f"jr.{name}: `op` {op!r} takes no {kind.terms} terms. Pass their two parts."
         )
     if not (layout := kind.layout):
-        fill = far_end(op == "min", kind.terms) if op in ("min", "max") else 0
-        dtype = kind.terms if op in ("min", "max") else dtypes.promote_integers(kind.terms)
-        return Tally(kind, (jnp.full_like(like, fill, dtype), None))
+        return Tally(
+            kind, (jnp.full_like(like, far_end(op == "min", kind.terms), kind.terms), None)
+        )
     carrier = jnp.zeros_like(like, dtypes.working(kind.terms)) if kind.is_linear else None
     like = _parts(jnp.zeros_like(like)) if kind.has_two_parts else like
-    return Tally(kind, (records.empty(layout, like), carrier))
+    return Tally(kind, (as_leaf(kind, records.empty(layout, like)), carrier))
 
 
 def _parts(z: Array) -> Array:
@@ -157,16 +118,41 @@ def _(groups: None, x: Array, dx: Array, *, op: str) -> tuple[Array, Array]:
     )
 
 
+def _holds_every(dtype: DType, source: DType) -> bool:
+    if source.kind == "b" or dtype.kind == "b":
+        return source.kind == "b"
+    if dtypes.is_inexact(source):
+        sorts_fit = dtypes.is_inexact(dtype) and dtypes.is_complex(dtype) >= dtypes.is_complex(
+            source
+        )
+        return sorts_fit and dtypes.holds(dtypes.real_of(dtype), dtypes.real_of(source))
+    given = jnp.iinfo(source)
+    if dtypes.is_inexact(dtype):
+        return max(given.max, -given.min) <= 2 ** (jnp.finfo(dtype).nmant + 1)
+    return jnp.iinfo(dtype).min <= given.min and given.max <= jnp.iinfo(dtype).max
+
+
+def typed_number(kind: Kind, term: Any) -> Any:
+    """A Python integer, in the dtype of the terms. Its value is not known inside `add`."""
+    if type(term) is not int:
+        return term
+    with np.errstate(all="ignore"):
+        typed = np.array(term if -(2**63) <= term < 2**64 else float(term)).astype(kind.terms)
+    if typed.item() != term:
+        raise ValueError(
+            f"jr.Accumulator.add: `terms` is {term}, which {kind.terms} does not hold. Make the "
+            "accumulator from a wider dtype."
+        )
+    return typed
+
+
 def _as_terms(kind: Kind, a: ArrayLike) -> Array:
     x = arguments.array("Accumulator.add", a, "terms")
-    if x.dtype == kind.terms:
-        return x
-    with jax.numpy_dtype_promotion("standard"):
-        fits = (
-            not {x.dtype, kind.terms} & dtypes.NARROW
-            and jnp.result_type(x, kind.terms) == kind.terms
-        )
-    if not fits:
+    # A Python float takes the dtype of what it meets, as everywhere in JAX.
+    adapts = jax.typeof(x).weak_type and dtypes.is_inexact(x.dtype)
+    source = (dtypes.complex_of if dtypes.is_complex(x.dtype) else dtypes.real_of)(kind.terms)
+    source = source if adapts and dtypes.is_inexact(kind.terms) else x.dtype
+    if not _holds_every(kind.terms, source):
         raise TypeError(
             f"jr.Accumulator.add: `terms` has dtype {x.dtype}, and the accumulator was made for "
             f"{kind.terms}. Convert the terms, or make the accumulator from their dtype."
@@ -187,15 +173,20 @@ def _real_terms(kind: Kind, groups: Along, x: Array) -> tuple[Operands[Array], t
     return Operands(x, None, None if groups.mask is None else groups.mask[..., None]), axes
 
 
+def _extreme(kind: Kind, x: Array, axis: Any, **options: Any) -> Array:
+    start = far_end(kind.op == "min", x.dtype)
+    return getattr(extremes, kind.op)(x, axis, initial=start, **options)
+
+
 def _combined(kind: Kind, a: Array, b: Array) -> Array:
     # Under vmap on an explicit mesh, JAX cannot stack an array that is mapped and one that is not.
     first = lax.broadcasted_iota(np.int32, (2, *[1] * a.ndim), 0) == 0
     left, right = specs.shard_alike([as_bits(a), as_bits(b)])
     pair = jnp.where(first, left[None], right[None])
-    return specs.shard_leading(kind.plainly(from_bits(pair, a.dtype), 0), specs.spec_of(a))
+    return specs.shard_leading(_extreme(kind, from_bits(pair, a.dtype), 0), specs.spec_of(a))
 
 
-@public()
+@public(owner="Accumulator.")
 def add(kind: Kind, held: Held, a: ArrayLike, axis: Axis, where: ArrayLike | None) -> Held:
     name, (value, carrier) = "Accumulator.add", held
     groups, x = arguments.terms(name, _as_terms(kind, a), axis, where)
@@ -207,41 +198,73 @@ def add(kind: Kind, held: Held, a: ArrayLike, axis: Axis, where: ArrayLike | Non
         )
     x = x if kind.is_linear else _constant(None, x, op=kind.op)
     if not (layout := kind.layout):
-        if kind.op == "sum_squares":
-            return _combined(
-                kind, value, norms.sum_squares(x, groups.axes, where=groups.mask)
-            ), None
-        return _combined(kind, value, kind.plainly(x, groups.axes, where=groups.mask)), None
-    value = records.add_terms(layout, value, *_real_terms(kind, groups, x))
+        return _combined(kind, value, _extreme(kind, x, groups.axes, where=groups.mask)), None
+    terms = _real_terms(kind, groups, x)
+    value = as_leaf(kind, records.add_terms(layout, as_records(kind, value), *terms))
     return value, None if carrier is None else _carrying(groups, _beside(carrier, value), x)
 
 
-@public()
+@public(owner="Accumulator.")
 def merge(kind: Kind, held: tuple[Held, Held]) -> Held:
     (a, carrier), (b, other) = held
     if not (layout := kind.layout):
         return _combined(kind, a, b), None
-    value = records.merge(layout, a, b)
+    value = as_leaf(kind, records.merge(layout, as_records(kind, a), as_records(kind, b)))
     if carrier is None or other is None:
         return value, None
     return value, _carrying(Along(()), _beside(carrier, value), other)
 
 
-@public()
+def _integer_sum(kind: Kind, words: Array, dtype: DType) -> Array:
+    if dtype.kind == "b":
+        return words.any(-1)
+    if not dtypes.is_inexact(dtype):
+        return (stored_form.joined(words) if dtype.itemsize == 8 else words[..., 0]).astype(dtype)
+    if kind.terms.itemsize * (1 if kind.op == "sum" else 2) >= 8:
+        raise TypeError(
+            f"jr.Accumulator.result: `dtype` is {dtype}, but a {kind.op} of {kind.terms} wraps "
+            "at 64 bits. Convert the integer result, or make the accumulator from floats."
+        )
+    digits = as_leaf(kind, words).astype(np.float32)
+    place = np.arange(stored_form.DIGITS).reshape(*[1] * (digits.ndim - 1), -1)
+    if not dtypes.is_unsigned(kind.terms):
+        digits -= jnp.where((place == place.max()) & (digits >= 2**15), np.float32(2**16), 0)
+    units, real = jnp.asarray(65536.0**place, np.float32), dtypes.real_of(dtype)
+    return linear.dot(digits, units, (digits.ndim - 1,), real)[..., 0].astype(dtype)
+
+
+def check_range(kind: Kind, leaf: Array) -> None:
+    """Raises an error if an integer sum is known, and fits its usual dtype only with x64 on."""
+    usual = dtypes.promote_integers(kind.terms)
+    if not kind.adds_integers or usual.itemsize == 8 or isinstance(leaf, jax.core.Tracer):
+        return
+    sums = np.ascontiguousarray(leaf).view(f"{usual.kind}8")
+    if (beyond := sums[sums != sums.astype(usual)]).size:
+        raise OverflowError(
+            f"jr.Accumulator.result: the {kind.op} is {beyond[0]}, which {usual} does not hold. "
+            f"Set jax_enable_x64 to get it, or pass dtype=jnp.{usual} to let it wrap."
+        )
+
+
+@public(owner="Accumulator.")
 def result(
     kind: Kind, held: Held, dtype: DTypeLike | None, ddof: float, devices: tuple[Any, ...]
 ) -> Array:
     name, (value, carrier) = "Accumulator.result", held
     if not (layout := kind.layout):
-        value = kind.plainly(value, (), axis_name=devices) if devices else value
+        value = _extreme(kind, value, (), axis_name=devices) if devices else value
         return converted(value, arguments.dtype(name, dtype, value.dtype))
+    value = records.over_devices(layout, as_records(kind, value), devices)
+    if kind.adds_integers:
+        wanted = arguments.dtype(name, dtype, dtypes.promote_integers(kind.terms))
+        return _integer_sum(kind, value, wanted)
     usual = dtypes.inexact_of(kind.terms)
     wanted = arguments.dtype(name, dtype, usual if kind.is_linear else dtypes.real_of(usual))
     if not dtypes.is_inexact(wanted) or dtypes.is_complex(wanted) != kind.has_two_parts:
         sort = "complex" if kind.has_two_parts else "real floating-point"
         raise TypeError(f"jr.{name}: `dtype` is {wanted}. Pass a {sort} type, or None.")
 
-    real, value = dtypes.real_of(wanted), records.over_devices(layout, value, devices)
+    real = dtypes.real_of(wanted)
     kernel = layout._replace(wide=layout.wide or real.itemsize == 8).kernel(OPS[kind.op][1])
     found = records.rounded(layout, value, kernel, real, ddof)
     if kind.has_two_parts:

@@ -1,11 +1,12 @@
-"""The inner product of two pytrees."""
+"""Reductions over all the leaves of a pytree."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
+from jax.typing import DTypeLike
 
 from jaxreduce._functions import arguments
 from jaxreduce._functions.arguments import AxisName
@@ -13,53 +14,17 @@ from jaxreduce._functions.boundary import public
 from jaxreduce._functions.pairwise import vdot
 from jaxreduce._functions.sums import sum as exact_sum
 from jaxreduce._kernels import dtypes
-from jaxreduce._kernels.call import Operands
 from jaxreduce._kernels.dtypes import DType
-from jaxreduce._kernels.records import Layout
 from jaxreduce._lowering import specs
-from jaxreduce._primitives import records
-from jaxreduce._primitives.derivative import differentiable
+from jaxreduce._lowering.integers import in_pieces, is_rounded_by
+from jaxreduce._primitives import trees
 from jaxreduce._primitives.elementwise import loadable
 
 
-def _rounded_once(pairs: list[tuple[Array, Array]], dtype: DType, devices: Any) -> Array:
-    layout = Layout.of("squares", dtype)
-    held = records.empty(layout, np.zeros(()))
-    for x, y in pairs:
-        held = records.add_terms(layout, held, Operands(x, y), tuple(range(x.ndim)))
-    return records.rounded(
-        layout, records.over_devices(layout, held, devices), layout.kernel(), dtype
-    )
-
-
-@differentiable
-def _inner(groups: None, xs: list[Array], ys: list[Array], *, dtype: DType, devices: Any) -> Array:
-    real, pairs = dtypes.real_of(dtype), list(zip(xs, ys, strict=True))
-    if real == dtype:
-        return _rounded_once(pairs, dtype, devices)
-    alike = [pair for x, y in pairs for pair in ((x.real, y.real), (x.imag, y.imag))]
-    crossed = [pair for x, y in pairs for pair in ((x.real, y.imag), (-x.imag, y.real))]
-    return lax.complex(*(_rounded_once(each, real, devices) for each in (alike, crossed)))
-
-
-@_inner.derivative
-def _(
-    groups: None,
-    xs: list[Array],
-    ys: list[Array],
-    dxs: list[Any],
-    dys: list[Any],
-    *,
-    dtype: DType,
-    devices: Any,
-) -> tuple[Array, Array]:
-    pairs = [*zip(dxs, ys, strict=True), *zip(xs, dys, strict=True)]
-    wide = dtypes.working(dtype)
-    shares = [
-        vdot(x, y, preferred_element_type=wide) for x, y in pairs if x is not None and y is not None
-    ]
-    tangent = exact_sum(jnp.stack(specs.vary_alike(shares)), axis_name=devices)
-    return _inner(None, xs, ys, dtype=dtype, devices=devices), tangent
+def _loaded(x: Array, dtype: DType) -> Array:
+    """The pieces of a 64-bit integer stay doubles."""
+    long = dtypes.real_of(x.dtype) == dtypes.FLOAT64
+    return loadable(x, np.result_type(dtype, dtypes.FLOAT64) if long else dtype)
 
 
 @public()
@@ -76,8 +41,15 @@ def _tree_vdot(pytree: Any, devices: Any) -> Array:
     if not dtypes.is_inexact(dtype):
         shares = [vdot(x, y, preferred_element_type=dtype) for x, y in zip(xs, ys, strict=True)]
         return exact_sum(jnp.stack(specs.vary_alike(shares)), dtype=dtype, axis_name=devices)
-    xs, ys = ([loadable(x, dtypes.working(dtype)) for x in each] for each in (xs, ys))
-    return _inner(None, xs, ys, dtype=dtype, devices=devices)
+    wide = dtypes.working(dtype)
+    pairs = [
+        in_pieces(x, y, wide, 0)[:2]
+        if any(is_rounded_by(wide, v.dtype) for v in (x, y))
+        else (x, y)
+        for x, y in list(zip(xs, ys, strict=True)) or [(jnp.zeros(0, dtype),) * 2]
+    ]
+    loaded = [tuple(_loaded(x, wide) for x in pair) for pair in pairs]
+    return trees.inner(None, loaded, dtype=dtype, devices=devices)
 
 
 def tree_vdot(a: Any, b: Any, *, axis_name: AxisName | None = None) -> Array:
@@ -87,10 +59,36 @@ def tree_vdot(a: Any, b: Any, *, axis_name: AxisName | None = None) -> Array:
     >>> print(jr.tree_vdot(a, b))
     1.0
     """
-    trees: list[Any] = [jax.tree.structure(a), jax.tree.structure(b)]
-    if trees[0] != trees[1]:
+    first, second = jax.tree.structure(a), jax.tree.structure(b)
+    if first != second:  # type: ignore[operator]
         raise ValueError(
-            f"jr.tree_vdot: `a` has the structure {trees[0]}, and `b` has {trees[1]}. "
+            f"jr.tree_vdot: `a` has the structure {first}, and `b` has {second}. "
             "Give them one structure."
         )
     return _tree_vdot((a, b), arguments.device_axes("tree_vdot", axis_name))
+
+
+@public()
+def global_norm(
+    pytree: Any,
+    *,
+    dtype: DTypeLike | None = None,
+    axis_name: AxisName | None = None,
+) -> Array:
+    """The 2-norm of all the leaves, rounded once, by default to float32 or the widest leaf's size.
+
+    >>> print(jr.global_norm({"w": jnp.full((2, 2), 200, jnp.float16), "b": jnp.array([300.0])}))
+    500.0
+    """
+    leaves = [arguments.array("global_norm", leaf, "pytree") for leaf in pytree]
+    wide = any(dtypes.real_of(leaf.dtype).itemsize == 8 for leaf in leaves)
+    result_dtype = arguments.dtype("global_norm", dtype, dtypes.FLOAT64 if wide else dtypes.FLOAT32)
+    if not jnp.issubdtype(result_dtype, jnp.floating):
+        raise TypeError(
+            f"jr.global_norm: `dtype` is {result_dtype}. Pass a real floating-point type, or None."
+        )
+    devices, leaves = (
+        arguments.device_axes("global_norm", axis_name),
+        leaves or [jnp.zeros(0, bool)],
+    )
+    return trees.norm(None, leaves, dtype=result_dtype, devices=devices)["value"]

@@ -12,20 +12,21 @@ from jaxreduce._functions import arguments, sums
 from jaxreduce._functions.arguments import Axis, AxisName, squeeze
 from jaxreduce._functions.boundary import public
 from jaxreduce._kernels import dtypes
-from jaxreduce._kernels.call import Operands, Outputs
+from jaxreduce._kernels.call import Outputs
 from jaxreduce._kernels.catalogue import Kernel, find
 from jaxreduce._kernels.dtypes import DType
+from jaxreduce._lowering.integers import is_long_integer
 from jaxreduce._lowering.specs import shard_alike
 from jaxreduce._primitives.elementwise import (
     converted,
-    keep,
     loadable,
     widen,
 )
 from jaxreduce._primitives.groups import Along
 from jaxreduce._primitives.linear import stretched_axes
-from jaxreduce._primitives.stored import stored
-from jaxreduce._primitives.variance import degrees_of_freedom, distance, variance
+from jaxreduce._primitives.slopes import with_slopes
+from jaxreduce._primitives.sums import exact_kernel
+from jaxreduce._primitives.variance import distance, variance
 
 
 def checked_ddof(name: str, ddof: Any, correction: Any) -> Any:
@@ -37,17 +38,20 @@ def checked_ddof(name: str, ddof: Any, correction: Any) -> Any:
         )
     value = ddof if correction is None else correction
     argument = "ddof" if correction is None else "correction"
-    if isinstance(value, jax.core.Tracer) and value.ndim == 0:
-        return value
-    if np.ndim(value) or not np.isrealobj(value) or not np.isfinite(value):
-        raise ValueError(f"jr.{name}: `{argument}` is {value}. Pass one finite real number.")
-    return float(value)
+    number = value if isinstance(value, jax.core.Tracer) else np.asarray(value)
+    is_real = number.ndim == 0 and number.dtype.kind in "biufV"
+    if not is_real or not (isinstance(number, jax.core.Tracer) or np.isfinite(float(number))):
+        raise ValueError(f"jr.{name}: `{argument}` is {value!r}. Pass one finite real number.")
+    return value if isinstance(value, jax.core.Tracer) else float(value)
 
 
-def difference_kernel(operation: str, dtype: DType, *operands: Array) -> Kernel:
-    """Large integers would lose their differences if they were read as float32."""
-    large = any(not dtypes.is_inexact(x.dtype) and x.dtype.itemsize >= 4 for x in operands)
-    return find(operation, dtypes.FLOAT64 if large else dtype)
+def variance_kernel(operation: str, dtype: DType, x: Array) -> Kernel:
+    """For "var" or "std" about the mean."""
+    if dtypes.is_complex(x.dtype):
+        return find(operation, dtype)
+    if is_long_integer(x.dtype):
+        return find(f"exact_{operation}", x.dtype)
+    return exact_kernel(f"exact_{operation}", dtype, x)
 
 
 def _given_mean(name: str, x: Array, mean: ArrayLike) -> Array:
@@ -58,15 +62,6 @@ def _given_mean(name: str, x: Array, mean: ArrayLike) -> Array:
             f"{x.shape}. Compute it with keepdims=True."
         )
     return shard_alike([x, arguments.with_rank(center, x.ndim)])[1]
-
-
-def _with_traced_ddof(found: Outputs, size: Array, ddof: Array, root: bool) -> Array:
-    """From the result for 0, which may have overflowed where this one does not."""
-    factor = size / degrees_of_freedom(size, ddof.astype(size.dtype))
-    factor = jnp.sqrt(factor) if root else factor
-    overflowed = jnp.isinf(found["value"])
-    value = jnp.where(overflowed, found["scaled"], found["value"])
-    return stored(value * factor) * keep(overflowed, found["unit"], 1)
 
 
 def _spread(
@@ -93,25 +88,16 @@ def _spread(
     groups = arguments.without_nan(groups, x, read_as) if skip_nan else groups
     x = loadable(x, read_as)
 
-    operation, traced = "std" if root else "var", isinstance(ddof, jax.core.Tracer)
-    options = (
-        {"ddof": 0.0, "dtype": dtypes.working(real)} if traced else {"ddof": ddof, "dtype": real}
-    )
-    rescue = ("scaled", "unit") * traced
+    operation = "std" if root else "var"
+    traced = arguments.with_rank(ddof, x.ndim) if isinstance(ddof, jax.core.Tracer) else None
+    options = {"ddof": ddof if traced is None else None, "dtype": real}
     if mean is None:
-        kernel = difference_kernel(operation if is_complex else f"exact_{operation}", read_as, x)
-        found = variance(groups, x, kernel=kernel, parts=(*parts, *rescue), **options)
-        shape = Operands(x, groups.mask).shape()
+        kernel = variance_kernel(operation, read_as, x)
+        found = variance(groups, x, traced, kernel=kernel, parts=parts, **options)
     else:
         center = loadable(_given_mean(name, x, mean), read_as)
-        kernel = difference_kernel(f"exact_{operation}_about", read_as, x, center)
-        found = distance(groups, x, center, kernel=kernel, parts=rescue, **options) | {
-            "mean": center
-        }
-        shape = Operands(x, center, groups.mask).shape()
-    if traced:
-        size = groups.count(groups.live(x), shape, found["value"].dtype)
-        found["value"] = _with_traced_ddof(found, size, ddof, root)
+        kernel = exact_kernel(f"exact_{operation}_about", read_as, x, center)
+        found = distance(groups, x, center, traced, kernel=kernel, **options) | {"mean": center}
     return found | {"value": found["value"].astype(wanted)}
 
 
@@ -285,13 +271,12 @@ def standardize(
     a, epsilon = widen(terms[1], wide), jnp.asarray(epsilon).astype(dtypes.real_of(wide))
     if variance is not None:
         center = sums.mean_of("standardize", terms[0], a) if mean is None else jnp.asarray(mean)
-        return (
-            (a - center.astype(wide)) * lax.rsqrt(jnp.asarray(variance).astype(wide) + epsilon)
-        ).astype(dtype)
+        scale = with_slopes(lax.rsqrt, jnp.asarray(variance).astype(wide) + epsilon)
+        return with_slopes(jnp.multiply, a - center.astype(wide), scale).astype(dtype)
     found = _spread(
         "standardize", (terms[0], a), None, 0.0, mean, root=True, parts=("mean", "residual")
     )
     # In halves, the deviations cannot overflow.
     deviations = (a / 2 - found["mean"].astype(wide) / 2) - found.get("residual", 0) / 2
-    size = jnp.hypot(found["value"] / 2, jnp.sqrt(epsilon) / 2)
-    return (deviations / size.astype(wide)).astype(dtype)
+    size = with_slopes(jnp.hypot, found["value"] / 2, jnp.sqrt(epsilon) / 2)
+    return with_slopes(jnp.divide, deviations, size.astype(wide)).astype(dtype)

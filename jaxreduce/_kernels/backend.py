@@ -17,7 +17,7 @@ INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 
 
 class FallbackWarning(UserWarning):
-    """Our kernels cannot run on this platform, so XLA's own operations stand in for them."""
+    """Our kernels cannot run here, and JAXREDUCE_FALLBACK=1 lets XLA's operations stand in."""
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -75,6 +75,16 @@ def why_no_kernels(platform: str) -> str | None:
                 f"CUDA {driver}. Update the driver, or reinstall jaxreduce with that CUDA's nvcc."
             )
     return None
+
+
+def allow_stand_ins(platform: str) -> None:
+    """Raises an error, unless the user has asked for XLA's operations in the place of ours."""
+    if os.environ.get("JAXREDUCE_FALLBACK") != "1":
+        raise NotImplementedError(
+            f"{why_no_kernels(platform)} With JAX_PLATFORMS=cpu the program runs on the CPU. With "
+            "JAXREDUCE_FALLBACK=1 it uses XLA's own reductions, which are not exact."
+        )
+    warn_of_fallback(platform)
 
 
 @functools.cache

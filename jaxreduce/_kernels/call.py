@@ -42,7 +42,7 @@ class Call(NamedTuple):
     axes: Axes
     outputs: tuple[tuple[str, DType], ...]  # the names that are wanted, with their dtypes
     skip_nan: bool = False
-    ddof: float = 0.0
+    ddof: float | None = 0.0  # None if it is traced. It then comes in the place of `initial`.
     devices: tuple[Any, ...] = ()  # named axes that are reduced too
     roles: tuple[int, ...] = (0,)  # which fields of Operands are given
     # For x, y and the mask, its axes from the outermost in memory. With this, an operand that vmap

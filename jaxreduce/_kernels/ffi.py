@@ -17,7 +17,7 @@ REDUCE, PARTIAL = "jaxreduce_reduce_v1", "jaxreduce_partial_v1"
 COMBINE, SEGMENT = "jaxreduce_combine_v1", "jaxreduce_segment_v1"
 SEGMENT_PARTIAL = "jaxreduce_segment_partial_v1"
 CONTRACT, CONTRACT_PARTIAL = "jaxreduce_contract_v1", "jaxreduce_contract_partial_v1"
-HAS_MASK, HAS_INITIAL, SKIP_NAN, USE_SLOW_PATH = 1, 2, 4, 8
+HAS_MASK, HAS_INITIAL, SKIP_NAN, USE_SLOW_PATH, HAS_DDOF = 1, 2, 4, 8, 16
 
 
 def is_static(shape: Shape) -> bool:
@@ -94,7 +94,7 @@ def _kernel_attributes(call: Call) -> dict[str, Any]:
 def attributes(call: Call, operands: Operands[Any], slow: bool = False) -> dict[str, Any]:
     flags = (
         HAS_MASK * (operands.mask is not None)
-        + HAS_INITIAL * (operands.initial is not None)
+        + (HAS_DDOF if call.ddof is None else HAS_INITIAL) * (operands.initial is not None)
         + SKIP_NAN * call.skip_nan
         + USE_SLOW_PATH * slow
     )
@@ -102,7 +102,7 @@ def attributes(call: Call, operands: Operands[Any], slow: bool = False) -> dict[
         axes=np.array(call.axes, np.int64),
         orders=np.array([np.argsort(order) for order in call.orders], np.int64).ravel(),
         flags=np.int32(flags),
-        ddof=np.float64(call.ddof),
+        ddof=np.float64(call.ddof or 0),
     )
 
 
@@ -116,6 +116,9 @@ def _reduction(
     window: Sequence[Array] = (),
     ballast: bool = False,
 ) -> list[Array]:
+    if call.ddof is None and operands.initial is not None:
+        with jax.enable_x64(True):
+            operands = operands._replace(initial=operands.initial.ravel()[:1].astype(np.float64))
     # XLA cancels these transposes against those of the batching rule.
     orders = dict(enumerate(call.orders))
     arguments = [

@@ -13,9 +13,11 @@ TARGET = "jaxreduce_records_v1"
 # For what a record holds, an operation whose states have the same, and its words for each width.
 _LAYOUTS = {
     "sums": ("sum", 13, 70),
-    "squares": ("dot", 21, 135),
+    "squares": ("sum_squares", 21, 135),
     "moments": ("exact_var", 32, 203),
     "exponentials": ("grid_logsumexp", 8, 10),
+    "integers": ("sum", 2, 2),
+    "integer_squares": ("sum_squares", 2, 2),
 }
 
 
@@ -32,13 +34,21 @@ class Layout(NamedTuple):
         narrow, wide = _LAYOUTS[self.holds][1:]
         return wide if self.wide else narrow
 
+    @property
+    def of_integers(self) -> bool:
+        return self.holds.startswith("integer")
+
+    @property
+    def op(self) -> str:
+        return "integers" if self.of_integers else f"{self.holds}_f{64 if self.wide else 32}"
+
     def kernel(self, operation: str | None = None) -> Kernel:
-        terms = dtypes.FLOAT64 if self.wide else dtypes.FLOAT32
+        terms = np.dtype("int64" if self.of_integers else "float64" if self.wide else "float32")
         return find(operation or _LAYOUTS[self.holds][0], terms)
 
 
 def _call(platform: str, layout: Layout, action: str, words: int, *arguments: Array) -> Array:
-    shape, op = (*arguments[0].shape[:-1], words), f"{layout.holds}_f{64 if layout.wide else 32}"
+    shape = (*arguments[0].shape[:-1], words)
     ballast, in_place = ffi.needs_ballast(shape), action != "to_states"
     return ffi.custom_call(
         platform,
@@ -48,7 +58,7 @@ def _call(platform: str, layout: Layout, action: str, words: int, *arguments: Ar
         1,
         ballast,
         in_place,
-        op=op,
+        op=layout.op,
         action=action,
     )[0]
 

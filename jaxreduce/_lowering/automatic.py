@@ -30,7 +30,7 @@ from jaxreduce._lowering.pin import pin_p
 
 PLACEHOLDER = "jaxreduce_partitioned"
 # The compilation cache keys on the description. Raise this when the program for a device changes.
-REVISION = 3
+REVISION = 4
 
 
 class _Plan(NamedTuple):
@@ -71,7 +71,7 @@ def _plan_operation(task: dict[str, Any], shapes: Sequence[Shape], found: Sequen
     signature = signature._replace(results=tuple(Result(*r) for r in signature.results))
     mesh, each = tilings.as_specs(found, [*map(len, shapes[: len(found)])])
     split = operations.choose_split(
-        signature, shapes, [*each, *[()] * (len(shapes) - len(each))], mesh
+        operation, signature, shapes, [*each, *[()] * (len(shapes) - len(each))], mesh
     )
     sizes = signature.sizes(
         [jax.ShapeDtypeStruct(s, bool) for s in shapes[: len(signature.operands)]]
@@ -134,7 +134,7 @@ if _hook:
     _hook.register(PLACEHOLDER, _partition, _infer)
 
 
-def applies(ctx: Any) -> bool:
+def applies(ctx: Any, least_size: int = 2) -> bool:
     # The description is no stable format, so an exported function must not hold it.
     if not _compat.is_on_automatic_mesh(ctx) or _compat.is_exporting(ctx):
         return False
@@ -147,7 +147,7 @@ def applies(ctx: Any) -> bool:
             stacklevel=2,
         )
     sizes = [aval.size for aval in ctx.avals_in]
-    return bool(_hook) and min(sizes) > 0 and max(sizes) > 1
+    return bool(_hook) and min(sizes) > 0 and max(sizes) >= least_size
 
 
 def _sharding_rule(signature: Signature, avals: Sequence[Any]) -> Any:

@@ -14,6 +14,7 @@ from jaxreduce._kernels.catalogue import find
 from jaxreduce._kernels.labels import Signature
 from jaxreduce._lowering import estimates, exchange
 from jaxreduce._lowering.bits import as_bits, from_bits
+from jaxreduce._lowering.integers import as_factors, is_rounded_by
 from jaxreduce._lowering.operations import Operation, Shard
 from jaxreduce._lowering.platforms import native
 from jaxreduce._lowering.windows import Strided, Window, strided
@@ -27,9 +28,19 @@ def _without_padding(shard: Shard, at: int, x: Array) -> Array:
     return x if real is None else from_bits(jnp.where(real, as_bits(x), 0), x.dtype)
 
 
+def _as_floats(shard: Shard, at: int, x: Array) -> tuple[Shard, Array]:
+    """A large integer becomes two floats, under one more reduced label."""
+    if not is_rounded_by(dtypes.FLOAT32, x.dtype):
+        return shard, x if dtypes.is_inexact(x.dtype) else x.astype(np.float32)
+    operands = list(shard.signature.operands)
+    operands[at] = (shard.signature.new_label(), *operands[at])
+    signature = shard.signature._replace(operands=tuple(operands))
+    return shard._replace(signature=signature), as_factors(x, 0)
+
+
 @dataclasses.dataclass(frozen=True)
 class Contraction(Operation):
-    """Sums the products of two operands, both real or both complex, over the reduced labels."""
+    """Sums the products of two operands over the reduced labels."""
 
     windows: tuple[Any, ...] = ()
 
@@ -41,7 +52,9 @@ class Contraction(Operation):
         if 0 in (*lhs.shape, *rhs.shape, *result.shape):
             return [jnp.zeros(result.shape, result.dtype)]
         lhs, rhs = (_without_padding(shard, at, native(x)) for at, x in enumerate(values))
-        if not dtypes.is_complex(lhs.dtype):
+        shard, lhs = _as_floats(shard, 0, lhs)
+        shard, rhs = _as_floats(shard, 1, rhs)
+        if not dtypes.is_complex(jnp.dtype(result.dtype)):
             return [self._run_real(shard, lhs, rhs)]
         # The two parts are one more reduced label.
         part, real = shard.signature.new_label(), dtypes.real_of(jnp.dtype(result.dtype))
@@ -67,20 +80,35 @@ class Contraction(Operation):
         )
         estimated = platform == "cuda" and widest.itemsize < 8 and reuses
         hints = estimates.estimate(operands, sizes, result) if estimated else []
+        pair, peers = (operands.lhs, operands.rhs), shard.peers()
 
-        pair = operands.lhs, operands.rhs
-        if not (peers := shard.peers()):
-            found = ffi.contract(platform, call, indices, result.shape, products, *pair, *hints)
-            return call.results_from([found])[0]
+        def run(mask: list[Array], hints: list[Array]) -> Array:
+            if not peers:
+                return ffi.contract(
+                    platform, call, indices, result.shape, products, *pair, *mask, *hints
+                )
 
-        def states_of(count: int, listed: Array | None) -> Array:
-            extras = hints if listed is None else []
-            return ffi.contract_partly(
-                platform, call, indices, result.shape, count, listed, pair, extras
-            )
+            def states_of(count: int, listed: Array | None) -> Array:
+                extras = [*mask, *(hints if listed is None else [])]
+                return ffi.contract_partly(
+                    platform, call, indices, result.shape, count, listed, pair, extras
+                )
 
-        (found,) = exchange.by_states(platform, call, states_of, (outputs, 1), None, peers)
-        return call.results_from([found[:outputs].reshape(result.shape)])[0]
+            (found,) = exchange.by_states(platform, call, states_of, (outputs, 1), None, peers)
+            return found[:outputs].reshape(result.shape)
+
+        if operands.is_element is None:
+            return call.results_from([run([], hints)])[0]
+        # Zeros stand for no terms, unless they meet an infinity or a NaN.
+        finite = jnp.isfinite(operands.rhs).all().astype(np.int32)
+        finite = lax.pmin(finite, peers) if peers else finite
+        ways = (
+            (lambda: as_bits(run([], hints))),
+            (lambda: as_bits(run([operands.is_element()], []))),
+        )
+        return call.results_from([from_bits(lax.cond(finite > 0, *ways), call.buffer_dtypes()[0])])[
+            0
+        ]
 
     def stand_in(self, signature: Signature, *values: Array) -> list[Array]:
         (result,) = signature.results

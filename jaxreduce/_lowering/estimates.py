@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from jaxreduce._kernels import ffi
 from jaxreduce._kernels.labels import Labels, Result
+from jaxreduce._lowering.bits import as_doubles
 from jaxreduce._lowering.operations import spread_to
 from jaxreduce._lowering.windows import Strided
 
@@ -92,16 +93,6 @@ def _measures(x: Array, labels: Labels, kept: Labels) -> tuple[Array, Array]:
     return spread_to(norm, own, kept, tuple(shape)), spread_to(grain, own, kept, tuple(shape))
 
 
-def _as_doubles(x: Array) -> Array:
-    """XLA's cast would flush subnormals on a CPU, and could skip the rounding that made `x`."""
-    single = lax.optimization_barrier(x).astype(np.float32)
-    bits = lax.bitcast_convert_type(single, np.int32)
-    grains = (bits & 0x7FFFFF).astype(np.float64) * 2.0**-149
-    return jnp.where(
-        bits & 0x7F800000 == 0, jnp.where(bits < 0, -grains, grains), single.astype(np.float64)
-    )
-
-
 def estimate(operands: Strided, sizes: Mapping[int, Any], result: Result) -> list[Array]:
     """Estimates of sums of products of floats, and their radii. It is empty if there are none."""
     summed = {*operands.in_lhs, *operands.rhs_labels} - set(result.labels)
@@ -114,7 +105,7 @@ def estimate(operands: Strided, sizes: Mapping[int, Any], result: Result) -> lis
         return []
     kept = _kept(operands, result)
     with jax.enable_x64(True):
-        operands = operands._replace(lhs=_as_doubles(operands.lhs), rhs=_as_doubles(operands.rhs))
+        operands = operands._replace(lhs=as_doubles(operands.lhs), rhs=as_doubles(operands.rhs))
         values, norms, grains = [], [], []
         for lhs, left, rhs, right in operands.slices(sizes):
             value, depth = _in_blocks(lhs, left, rhs, right, kept)

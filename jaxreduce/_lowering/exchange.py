@@ -176,12 +176,12 @@ def by_states(
 ) -> list[Array]:
     """The flat results, with padding. Outputs are dealt and redone by whole rows of `shape`.
 
-    `states_of(count, None)` gives this device's fast states of the first rows, and
-    `states_of(count, listed)` its slow ones of the listed rows, where -1 stands for none.
+    `states_of(count, None)` gives this device's parts of the first rows as fast states, and
+    `states_of(count, listed)` those of the listed rows as slow ones, where -1 stands for none.
     """
-    (rows, width), devices = shape, lax.axis_size(names)
+    (rows, width), devices = shape, math.prod(map(lax.axis_size, names))
     state_bytes = call.kernel.state_bytes * _states_per_output(call)
-    alike = rows < devices or devices * rows * width * state_bytes <= FEW_STATE_BYTES
+    alike = not names or rows < devices or devices * rows * width * state_bytes <= FEW_STATE_BYTES
     owners, own_index = (1, 0) if alike else (devices, lax.axis_index(names))
     share = -(-rows // owners)
     first_own = lax.optimization_barrier(own_index * np.int32(share))
@@ -190,11 +190,9 @@ def by_states(
         states: Array, count: int, initial: Array | None, slow: bool
     ) -> tuple[list[Array], Array]:
         if alike:
-            parts = lax.all_gather(states, names, tiled=True)
+            parts = lax.all_gather(states, names, tiled=True) if names else states
         else:
-            parts = lax.all_to_all(
-                states.reshape(devices, -1, states.shape[2]), names, 0, 0, tiled=True
-            )
+            parts = lax.all_to_all(states, names, 1, 0, tiled=True)
         results, undecided = ffi.combine(platform, call, parts, initial, count * width, slow)
         return [as_bits(x).reshape(count, width) for x in results], undecided
 

@@ -33,7 +33,8 @@ class Shard(NamedTuple):
         """The named axes over which these labels, or else the reduced ones, are spread."""
         labels = self.signature.reduced() if labels is None else labels
         names = [name for label in labels for name in self.split.get(label, ())]
-        return tuple(name for name in (*self.signature.devices, *names) if lax.axis_size(name) > 1)
+        names = [*dict.fromkeys((*self.signature.devices, *names))]
+        return tuple(name for name in names if lax.axis_size(name) > 1)
 
     def without_padding(
         self, labels: Labels, shape: Shape, among: Labels, mask: Array | None
@@ -66,6 +67,10 @@ class Operation:
     def __init_subclass__(cls) -> None:
         Operation.kinds[cls.__name__] = cls
 
+    def independent(self, signature: Signature) -> list[range]:
+        """Groups of operands that share no reduced label, so that each may use any mesh axis."""
+        return [range(len(signature.operands))]
+
     def run(self, shard: Shard, *values: Array) -> list[Array]:
         """Traces the kernels, and any exchange with the shard's peers."""
         raise NotImplementedError
@@ -73,7 +78,7 @@ class Operation:
     def stand_in(self, signature: Signature, *values: Array) -> list[Array]:
         """The same from XLA's own operations, for a platform without our kernels."""
         raise NotImplementedError(
-            "jaxreduce: an Accumulator, map_reduce and tree_vdot need our kernels, and this "
+            "jaxreduce: an Accumulator and map_reduce need our kernels, and this "
             "platform has none. Run them on the CPU, or install with JAXREDUCE_CUDA=ON for a GPU."
         )
 
@@ -83,12 +88,34 @@ def _parts(mesh: Any, names: Sequence[Any]) -> int:
 
 
 def choose_split(
+    operation: Operation,
+    signature: Signature,
+    shapes: Sequence[Shape],
+    found: Sequence[Sequence[Any]],
+    mesh: Any,
+) -> Split:
+    """From the shapes and specs of the operands and then the results."""
+    if len(groups := operation.independent(signature)) == 1:
+        return _split_together(signature, shapes, found, mesh)
+    split: Split = {}
+    for group in groups:
+        places = [*group, *range(len(signature.operands), len(shapes))]
+        part = signature._replace(operands=tuple(signature.operands[at] for at in group))
+        own_shapes, own_specs = [shapes[at] for at in places], [found[at] for at in places]
+        split = _split_together(part, own_shapes, own_specs, mesh) | split
+    kept = {label for result in signature.results for label in result.labels}
+    taken = {name for label in kept for name in split.get(label, ())}
+    if any(taken & set(names) for label, names in split.items() if label not in kept):
+        return {label: names for label, names in split.items() if label not in kept}
+    return split
+
+
+def _split_together(
     signature: Signature, shapes: Sequence[Shape], found: Sequence[Sequence[Any]], mesh: Any
 ) -> Split:
-    """From the shapes and specs of the operands and then the results.
+    """One operand stays where it is, and the others follow it as far as they can.
 
-    One operand stays where it is, and the others follow it as far as they can. It is the one that
-    leaves a device with the fewest bytes.
+    It is the one that leaves a device with the fewest bytes.
     """
     arrays = list(zip(signature.all_labels(), shapes, found, strict=True))
 
@@ -154,7 +181,7 @@ def explicitly(
         run = functools.partial(on_shards, operation, platform, signature, {}, sizes)
         results = run(*map(specs.replicated, values))
     else:
-        split = choose_split(signature, shapes, [aval.sharding.spec for aval in avals], mesh)
+        split = choose_split(operation, signature, shapes, [a.sharding.spec for a in avals], mesh)
         each = split_specs(signature, shapes, split)
         results = jax.shard_map(
             functools.partial(on_shards, operation, platform, signature, split, sizes),

@@ -18,11 +18,11 @@ from jaxreduce._lowering.operations import Operation
 
 
 def kernel_platform(platform: str | None, ctx: Any) -> str | None:
-    """The platform whose kernels run, or None, with a warning, where there are none."""
+    """The platform whose kernels run, or None where XLA's operations stand in."""
     # An exported function may well be run by another build than this one.
     if platform and (_compat.is_exporting(ctx) or not backend.why_no_kernels(platform)):
         return platform
-    backend.warn_of_fallback(platform or _compat.lowering_platform(ctx))
+    backend.allow_stand_ins(platform or _compat.lowering_platform(ctx))
     return None
 
 

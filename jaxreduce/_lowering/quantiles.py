@@ -5,13 +5,17 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreduce._kernels import dtypes, sequences
-from jaxreduce._kernels.call import Operands
+from jaxreduce._kernels import dtypes, ffi, sequences
+from jaxreduce._kernels.call import Axes, Call, Operands
+from jaxreduce._kernels.catalogue import find
 from jaxreduce._kernels.labels import Labels, Signature
+from jaxreduce._lowering.bits import from_order_keys, order_keys
+from jaxreduce._lowering.integers import in_two, is_long_integer
 from jaxreduce._lowering.operations import (
     Operation,
     Shard,
@@ -24,18 +28,36 @@ from jaxreduce._lowering.operations import (
 from jaxreduce._lowering.platforms import native
 
 
-def _flipped(bits: Array) -> Array:
-    return bits ^ ((bits >> (8 * bits.dtype.itemsize - 1)) & jnp.iinfo(bits.dtype).max)
+def sort_floats(x: Array, absent: Array, *others: Array) -> list[Array]:
+    """Along axis 1, with NaN for what is absent, at the end. The others decide ties."""
+    keys = order_keys(x)
+    keys = jnp.where(absent, jnp.iinfo(keys.dtype).max, keys)
+    keys, *rest = lax.sort((keys, *others), 1, is_stable=False, num_keys=1 + len(others))
+    return [from_order_keys(keys, x.dtype), *rest]
 
 
-def sort_floats(x: Array, absent: Array, axis: int, *others: Array) -> list[Array]:
-    """With NaN for what is absent, at the end. XLA would take subnormals for zeros."""
-    integers = np.dtype(f"int{8 * x.dtype.itemsize}")
-    keys = jnp.where(
-        absent, jnp.iinfo(integers).max, _flipped(lax.bitcast_convert_type(x, integers))
-    )
-    keys, *rest = lax.sort((keys, *others), axis, is_stable=False, num_keys=1)
-    return [lax.bitcast_convert_type(_flipped(keys), x.dtype), *rest]
+def exact_sums(platform: str, operation: str, x: Array, y: Array, axes: Axes, dtype: Any) -> Array:
+    """The "dot" or the "average" of doubles, without the axes."""
+    call = Call(find(operation, dtypes.FLOAT64), axes, (("value", jnp.dtype(dtype)),))
+    return lax.squeeze(ffi.reduce(platform, call, Operands(x, y))[0], axes)
+
+
+def _of_long_integers(platform: str, operands: Operands[Array], found: list[Array]) -> Array:
+    """From what their nearest doubles gave. Two that round alike hold the value between them."""
+    (x, _, mask, _), (value, lower, upper, fraction) = operands, found
+    info, counts = jnp.iinfo(x.dtype), True if mask is None else mask
+
+    def exactly() -> Array:
+        at_lower, at_upper = (counts & (x.astype(np.float64) == v[:, :, None]) for v in found[1:3])
+        a = in_two(lax.reduce_max(jnp.where(at_lower, x, x.dtype.type(info.min)), (2,)))
+        b = in_two(lax.reduce_min(jnp.where(at_upper, x, x.dtype.type(info.max)), (2,)))
+        weights = [w for w in (jnp.ones_like(fraction), -fraction, fraction) for _ in range(2)]
+        terms = jnp.stack([*a, *a, *b]), jnp.stack(weights)
+        return jnp.where(
+            lower < upper, exact_sums(platform, "dot", *terms, (0,), value.dtype), value
+        )
+
+    return lax.cond((jnp.maximum(abs(lower), abs(upper)) >= 2.0**53).any(), exactly, lambda: value)
 
 
 def as_floats(q: Array, dtype: Any) -> Array:
@@ -59,7 +81,7 @@ class Quantiles(Operation):
     skip_nan: bool
 
     def _on_sequences(
-        self, signature: Signature, values: Sequence[Array], find: Callable[..., list[Array]]
+        self, signature: Signature, values: Sequence[Array], select: Callable[..., list[Array]]
     ) -> list[Array]:
         (x, q, *mask), (x_labels, q_labels, *mask_labels) = values, signature.operands
         wanted, sizes, given = (
@@ -90,14 +112,14 @@ class Quantiles(Operation):
         )
         return [
             aligned(v.reshape([sizes[n] for n in (*own, *kept)]), (*own, *kept), wanted)
-            for v in find(Operands(x, q, *mask), [jnp.dtype(r.dtype) for r in signature.results])
+            for v in select(Operands(x, q, *mask), [jnp.dtype(r.dtype) for r in signature.results])
         ]
 
     def _sorted(self, operands: Operands[Array]) -> Array:
         x, _, mask, _ = operands
         is_nan = jnp.isnan(x) if mask is None else jnp.isnan(x) & mask
         absent = is_nan if self.skip_nan else is_nan.any(1, keepdims=True)
-        return sort_floats(x, absent if mask is None else absent | ~mask, 1)[0]
+        return sort_floats(x, absent if mask is None else absent | ~mask)[0]
 
     def run(self, shard: Shard, *values: Array) -> list[Array]:
         sorts = shard.platform == "cuda"
@@ -108,19 +130,29 @@ class Quantiles(Operation):
             sorted=sorts,
         )
 
-        def find(operands: Operands[Array], wanted: list[Any]) -> list[Array]:
+        def of_floats(operands: Operands[Array], wanted: list[Any]) -> list[Array]:
             x, mask = (self._sorted(operands), None) if sorts else (operands.x, operands.mask)
             assert operands.y is not None
             return sequences.quantiles(shard.platform, x, operands.y, mask, wanted, **options)
 
-        return self._on_sequences(shard.signature, values, find)
+        @jax.enable_x64(True)
+        def of_integers(operands: Operands[Array], wanted: list[Any]) -> list[Array]:
+            doubles = operands._replace(x=operands.x.astype(np.float64))
+            if not is_long_integer(operands.x.dtype):
+                return of_floats(doubles, wanted)
+            found = of_floats(doubles, [dtypes.FLOAT64] * 4)
+            return [_of_long_integers(shard.platform, operands, found), *found[1 : len(wanted)]]
+
+        select = of_floats if dtypes.is_inexact(values[0].dtype) else of_integers
+        return self._on_sequences(shard.signature, values, select)
 
     def stand_in(self, signature: Signature, *values: Array) -> list[Array]:
-        def find(operands: Operands[Array], wanted: list[Any]) -> list[Array]:
-            assert operands.y is not None
+        def select(operands: Operands[Array], wanted: list[Any]) -> list[Array]:
             working = dtypes.working(operands.x.dtype)
+            operands = operands._replace(x=operands.x.astype(working))
+            assert operands.y is not None
             x = jnp.pad(
-                self._sorted(operands).astype(working),
+                self._sorted(operands),
                 [(0, 0), (0, 1), (0, 0)],
                 constant_values=np.nan,
             )
@@ -130,18 +162,23 @@ class Quantiles(Operation):
             place = q * (count - 1)
             place = {
                 "linear": place,
+                "interval": place,
                 "lower": jnp.floor(place),
                 "higher": jnp.ceil(place),
                 "midpoint": (jnp.floor(place) + jnp.ceil(place)) / 2,
                 "nearest": jnp.ceil(place - 0.5),
                 "inverted_cdf": jnp.maximum(jnp.ceil(q * count) - 1, 0),
             }[self.method]
+            ranks = jnp.floor(place), jnp.ceil(place)
+            if self.method == "interval":
+                first = jnp.clip(ranks[0], 0, jnp.maximum(count - 2, 0))
+                ranks = first, first + (count > 1)
             a, b = (
-                jnp.take_along_axis(x[None], f(place).astype(int)[:, :, None], 2)[:, :, 0]
-                for f in (jnp.floor, jnp.ceil)
+                jnp.take_along_axis(x[None], rank.astype(int)[:, :, None], 2)[:, :, 0]
+                for rank in ranks
             )
-            fraction = place - jnp.floor(place) + jnp.where(count > 0, 0, np.nan)
+            fraction = place - ranks[0] + jnp.where(count > 0, 0, np.nan)
             found = jnp.where(fraction == 0, a, a * (1 - fraction) + b * fraction), a, b, fraction
             return [v.astype(dtype) for v, dtype in zip(found, wanted, strict=False)]
 
-        return self._on_sequences(signature, values, find)
+        return self._on_sequences(signature, values, select)

@@ -10,8 +10,9 @@ from jax import Array, lax
 
 from jaxreduce._kernels import dtypes, ffi, records
 from jaxreduce._kernels.call import Axes, Call, Operands
-from jaxreduce._kernels.catalogue import KERNELS
+from jaxreduce._kernels.catalogue import KERNELS, find
 from jaxreduce._kernels.records import Layout
+from jaxreduce._lowering.integers import is_long_integer
 from jaxreduce._lowering.operations import (
     Operation,
     Shard,
@@ -44,9 +45,8 @@ def add_terms(
         return records.add(
             platform, layout, "terms", held, *(x.reshape(terms, outputs) for x in parts)
         )
-    kernel = layout.kernel(
-        "sum_squares" if layout.holds == "squares" and operands.y is None else None
-    )
+    is_long = layout.holds == "moments" and is_long_integer(operands.x.dtype)
+    kernel = find("exact_var", operands.x.dtype) if is_long else layout.kernel()
     call = Call(kernel, axes, (("value", kernel.output_dtype),))
     states = ffi.partial(
         platform, call, operands, outputs, None, slow=bool(kernel.slow_state_bytes)

@@ -1,6 +1,6 @@
 """Turns the windows of a convolution into steps through a padded operand."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,7 @@ class Strided(NamedTuple):
     in_lhs: dict[int, tuple[int, int]]  # each label's dimension and step
     rhs_labels: Labels
     filters: Labels  # those that share their dimension of `lhs` with another
+    is_element: Callable[[], Array] | None = None  # where `lhs` has padding, a mask of the rest
 
     def indices(self, kept: Labels) -> np.ndarray:
         """The attribute of the contraction targets."""
@@ -79,6 +80,13 @@ def strided(signature: Signature, windows: Sequence[Window], lhs: Array, rhs: Ar
         rhs = from_bits(
             lax.rev(as_bits(rhs), [rhs_labels.index(w.filter) for w in windows]), rhs.dtype
         )
-    if any(width != (0, 0, 0) for width in widths):
-        lhs = from_bits(lax.pad(as_bits(lhs), as_bits(lhs).dtype.type(0), widths), lhs.dtype)
-    return Strided(lhs, rhs, in_lhs, rhs_labels, tuple(w.filter for w in windows))
+    filters, padded = tuple(w.filter for w in windows), [w != (0, 0, 0) for w in widths]
+    if not any(padded):
+        return Strided(lhs, rhs, in_lhs, rhs_labels, filters)
+    shape = [n if has_padding else 1 for n, has_padding in zip(lhs.shape, padded, strict=True)]
+
+    def is_element() -> Array:
+        return lax.pad(lax.full(shape, True), False, widths)
+
+    lhs = from_bits(lax.pad(as_bits(lhs), as_bits(lhs).dtype.type(0), widths), lhs.dtype)
+    return Strided(lhs, rhs, in_lhs, rhs_labels, filters, is_element)

@@ -6,7 +6,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import xla
 
 
-def new_primitive(name: str) -> Primitive:
-    primitive = Primitive(f"jaxreduce_{name}")
+def new_primitive(name: str, prefix: str = "jaxreduce_") -> Primitive:
+    primitive = Primitive(prefix + name)
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
     return primitive

@@ -41,6 +41,8 @@ class differentiable:
         return self._custom(tuple(options.items()), groups, operands)
 
     def derivative(self, rule: Callable[..., tuple[Any, Any]]) -> None:
+        self.with_tangents = rule
+
         def jvp(options: Options, primals: Any, tangents: Any) -> tuple[Any, Any]:
             groups, operands = primals
             given = jax.tree.map(_unless_zero, operands, tangents[1])

@@ -47,7 +47,7 @@ def by_parts(function: Callable[[Array], Array], x: Array) -> Array:
     return function(x)
 
 
-def times(x: Array, factor: Array) -> Array:
+def times(x: Array, factor: Array | float) -> Array:
     """`x` times a real factor. A complex product would make NaN of an infinite part."""
     return by_parts(lambda part: part * factor, x)
 

@@ -12,6 +12,7 @@ from jaxreduce._primitives.derivative import differentiable
 from jaxreduce._primitives.elementwise import add_all, both, keep, nan_where, same, widen
 from jaxreduce._primitives.groups import Along, Groups
 from jaxreduce._primitives.reduction import Reduction
+from jaxreduce._primitives.slopes import sloped
 from jaxreduce._primitives.stand_ins import Pool, far_end
 
 
@@ -63,7 +64,8 @@ def _(
         starts = attains(initial, value)
         ties += starts.astype(ties.dtype)
         shares.append(None if dinitial is None else keep(starts, widen(dinitial)))
-    return value, add_all(shares) / nan_where(jnp.isnan(value) & (ties > 0), jnp.maximum(ties, 1))
+    slope = nan_where(jnp.isnan(value) & (ties > 0), jnp.ones_like(ties))
+    return value, sloped(slope, add_all(shares) / jnp.maximum(ties, 1))
 
 
 def _leading(z: Array) -> Array:

@@ -54,7 +54,7 @@ class Along:
         y: Array | None = None,
         *,
         initial: Any = None,
-        ddof: float = 0.0,
+        ddof: float | None = 0.0,
     ) -> Outputs:
         """The named outputs of a kernel, in the dtypes that are given for them."""
         call = Call(kernel, self.axes, (), self.skip_nan, ddof, self.devices).giving(**outputs)
@@ -116,7 +116,7 @@ class ById:
         x: Array,
         *,
         initial: Any = None,
-        ddof: float = 0.0,
+        ddof: float | None = 0.0,
     ) -> Outputs:
         call = Call(kernel, (0,), (), ddof=ddof).giving(**outputs)
         return segments.reduce_rows(

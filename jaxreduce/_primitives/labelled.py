@@ -32,7 +32,8 @@ def bind(
     if result_specs is None:
         found = [*(a.sharding.spec for a in avals), *[()] * len(signature.results)]
         shapes = [x.shape for x in (*avals, *signature.results)]
-        split = operations.choose_split(signature, shapes, found, specs.with_spec(avals, ()).mesh)
+        mesh = specs.with_spec(avals, ()).mesh
+        split = operations.choose_split(operation, signature, shapes, found, mesh)
         result_specs = tuple(
             map(tuple, operations.split_specs(signature, shapes, split)[len(avals) :])
         )

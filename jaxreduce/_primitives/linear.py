@@ -19,8 +19,9 @@ from jaxreduce._kernels.catalogue import find
 from jaxreduce._kernels.dtypes import DType
 from jaxreduce._lowering import specs
 from jaxreduce._primitives.base import new_primitive
-from jaxreduce._primitives.elementwise import add_all, both, inner, keep, times, widen
+from jaxreduce._primitives.elementwise import add_all, both, by_parts, inner, keep, times, widen
 from jaxreduce._primitives.reduction import Reduction
+from jaxreduce._primitives.slopes import sloped
 from jaxreduce._primitives.stand_ins import Pool
 
 
@@ -178,7 +179,7 @@ def _dot_transpose(call: Call, operands: Operands[Any], cotangent: Array) -> Ope
     cotangent = on_each_device(cotangent, aval, call.devices)
     if not (stretched := stretched_axes(aval.shape, _shape_of(operands))):
         spread = broadcast(widen(cotangent, dtype), aval.shape, aval.sharding.spec)
-        share = times(widen(other, dtype).conj(), spread)
+        share = by_parts(lambda part: sloped(part, spread), widen(other, dtype).conj())
     else:
         # Straight into a narrower operand's dtype, where a kernel can, so as to round once.
         read_as, own = call.kernel.term_dtype, dtypes.real_of(aval.dtype)

@@ -1,21 +1,20 @@
-"""Norms of one array, and of many together."""
+"""Norms of one array."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.call import Call, Operands, Outputs
-from jaxreduce._kernels.catalogue import Kernel, find
+from jaxreduce._kernels.catalogue import Kernel
 from jaxreduce._kernels.dtypes import DType
 from jaxreduce._primitives import linear
 from jaxreduce._primitives.derivative import differentiable
 from jaxreduce._primitives.elementwise import (
     direction,
     exponent_of,
-    inner,
     keep,
     nan_where,
     power_of_two,
@@ -29,6 +28,7 @@ from jaxreduce._primitives.elementwise import (
 from jaxreduce._primitives.extremes import real_extreme
 from jaxreduce._primitives.groups import Along, Groups
 from jaxreduce._primitives.reduction import Reduction
+from jaxreduce._primitives.slopes import sloped, sloped_inner
 from jaxreduce._primitives.stand_ins import Pool
 from jaxreduce._primitives.stored import stored
 
@@ -110,13 +110,15 @@ def _(
     terms = keep(live, widen(x, dtype))
     if not kernel.root:
         slope = direction(terms) if degree == 1 else terms + terms
-        return run(dtype=dtype), {"value": groups.total(inner(slope, widen(dx, dtype)), live)}
+        return run(dtype=dtype), {
+            "value": groups.total(sloped_inner(slope, widen(dx, dtype)), live)
+        }
     result, found = root_with_parts(run, dtype, parts, ("scaled", "unit"))
     slope = keep(
         live, over_root(terms, groups.spread(found["scaled"]), groups.spread(found["unit"]))
     )
     slope = times(slope, abs(slope)) if degree == 3 else slope
-    tangent = groups.total(inner(slope, widen(dx, dtype)), live)
+    tangent = groups.total(sloped_inner(slope, widen(dx, dtype)), live)
     return result, {"value": tangent, "scaled": tangent / found["unit"]}
 
 
@@ -128,7 +130,7 @@ def _magnitude(groups: None, x: Array) -> Array:
 @_magnitude.derivative
 def _(groups: None, x: Array, dx: Array) -> tuple[Array, Array]:
     """d|x| = x / |x| . dx, and 0 at 0."""
-    return _magnitude(None, x), inner(direction(widen(x)), widen(dx))
+    return _magnitude(None, x), sloped_inner(direction(widen(x)), widen(dx))
 
 
 def magnitude(x: Array) -> Array:
@@ -197,66 +199,4 @@ def _(groups: Along, size: Array, dsize: Array, *, order: float) -> tuple[Array,
     unit, counts, powers = _scaled_powers(groups, size, order)
     slope = _relative_power(keep(counts, size, 1), keep(_is_ordinary(unit), unit, 1), order - 1)
     slope = nan_where(~jnp.isfinite(unit), keep(counts, slope * _power(powers, 1 / order - 1)))
-    return general_norm(groups, size, order=order), groups.total(slope * dsize)
-
-
-@differentiable
-def norm_of_all(
-    groups: Along, leaves: Sequence[Array], *, dtype: DType, parts: tuple[str, ...] = ()
-) -> Outputs:
-    """The 2-norm of all the leaves: that of their own norms, in the largest of their units.
-
-    The groups have only their devices.
-    """
-    working, whole = dtypes.working(dtype), Along((0,))
-    # A float32 norm in two pieces loses nothing to rounding. A float64 one is close enough.
-    in_two = working == dtypes.FLOAT32
-    kernel = find("scaled_norm" if in_two else "l2_norm", working)
-    pieces = ("scaled", "rest") if in_two else ("scaled",)
-    outputs = dict.fromkeys(kernel.outputs, working)
-    norms = [
-        Along(tuple(range(x.ndim)), devices=groups.devices).reduce(
-            _POWER_SUMS[2], kernel, outputs, x
-        )
-        for x in leaves
-    ]
-
-    def column(name: str) -> Array:
-        return jnp.concatenate(
-            [found[name].reshape(1) for found in norms] or [jnp.zeros(0, working)]
-        )
-
-    units = column("unit")
-    unit = jnp.max(units, initial=2.0**-64, keepdims=True)
-    joined = jnp.concatenate([column(name) * (units / unit) for name in pieces])
-    size = whole.reduce(_POWER_SUMS[2], find("l2_norm", working), {"value": working}, joined)[
-        "value"
-    ]
-    # A kernel multiplies, since the result may be subnormal.
-    found = {"value": linear.dot(size, unit, (0,), dtype, working), "scaled": size, "unit": unit}
-    return {name: found[name][0] for name in ("value", *parts)}
-
-
-@norm_of_all.derivative
-def _(
-    groups: Along,
-    leaves: Sequence[Array],
-    tangents: Sequence[Array | None],
-    *,
-    dtype: DType,
-    parts: tuple[str, ...] = (),
-) -> tuple[Outputs, Outputs]:
-    """d norm = the sum over the leaves of dot(x / norm, dx)."""
-    run = functools.partial(norm_of_all, groups, leaves)
-    result, found = root_with_parts(run, dtype, parts, ("scaled", "unit"))
-    working, shares = dtypes.working(dtype), []
-    for x, dx in zip(leaves, tangents, strict=True):
-        if dx is not None:
-            slope = over_root(widen(x, dtype), found["scaled"], found["unit"])
-            shares.append(
-                linear.dot(
-                    slope, widen(dx, dtype), tuple(range(x.ndim)), working, devices=groups.devices
-                )
-            )
-    tangent = linear.total(jnp.concatenate([share.reshape(1) for share in shares]), (0,))[0]
-    return result, {"value": tangent, "scaled": tangent / found["unit"]}
+    return general_norm(groups, size, order=order), groups.total(sloped(slope, dsize))

@@ -12,6 +12,7 @@ from jaxreduce._primitives.derivative import differentiable
 from jaxreduce._primitives.elementwise import converted, keep, times
 from jaxreduce._primitives.groups import Along, Groups
 from jaxreduce._primitives.linear import broadcast_with
+from jaxreduce._primitives.slopes import sloped
 
 
 @differentiable
@@ -72,4 +73,4 @@ def _tangent(groups: Groups, factors: Array, moves: Array) -> Array:
     cofactor = cofactors(groups, factors)
     largest = keep(jnp.isinf(cofactor), jnp.nan_to_num(lax.stop_gradient(cofactor)))
     overflow = times(largest * moves, jnp.maximum(abs(largest.real), abs(largest.imag)))
-    return groups.total(_unless_infinite(None, cofactor) * moves + overflow)
+    return groups.total(sloped(_unless_infinite(None, cofactor), moves) + overflow)

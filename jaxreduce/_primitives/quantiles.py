@@ -1,96 +1,80 @@
 """Quantiles, and their derivative: it goes to the elements that equal the two chosen ones."""
 
-import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreduce._kernels import dtypes
-from jaxreduce._kernels.call import Operands
+from jaxreduce._kernels.call import Operands, Outputs
 from jaxreduce._kernels.labels import Result, Signature
-from jaxreduce._lowering import specs
-from jaxreduce._lowering.platforms import native
-from jaxreduce._lowering.quantiles import Quantiles, as_floats, sort_floats
+from jaxreduce._lowering.quantiles import Quantiles
+from jaxreduce._lowering.weighted_quantiles import WeightedQuantiles
 from jaxreduce._primitives import labelled
 from jaxreduce._primitives.derivative import differentiable
-from jaxreduce._primitives.elementwise import (
-    add_all,
-    exponent_of,
-    keep,
-    nan_where,
-    power_of_two,
-    same,
-    scaled,
-    widen,
-)
+from jaxreduce._primitives.elementwise import add_all, keep, nan_where, same, widen
 from jaxreduce._primitives.groups import Along
-from jaxreduce._primitives.running_sums import running_sums
+from jaxreduce._primitives.slopes import sloped
 
 QUANTILE, WORD = -1, -2  # the labels of q
 quantiles_p = labelled.new_labelled("quantiles")
 
 
 def _select(
-    groups: Along, x: Array, q: Array, method: str, scale: float, detailed: bool
+    groups: Along, x: Array, q: Array, w: Array | None, method: str, scale: float, detailed: bool
 ) -> list[Array]:
-    each = labelled.along(Operands(x, groups.mask).shape(), groups.axes, x.dtype)
+    """The values, and perhaps the two elements and the fraction between them."""
+    mask = jnp.ones((1,) * x.ndim, bool) if groups.mask is None and w is not None else groups.mask
+    dtype = dtypes.inexact_of(x.dtype)
+    each = labelled.along(Operands(x, w, mask).shape(), groups.axes, dtype)
     result = Result((QUANTILE, *each.labels), (len(q), *each.shape), each.dtype)
-    details = [result, result, result._replace(dtype=dtypes.working(x.dtype).name)]
-    operands, labels = Operands(x, q, groups.mask).present(), tuple(range(x.ndim))
+    details = [result, result, result._replace(dtype=dtypes.working(dtype).name)]
+    operands, labels = Operands(x, q, mask, w).present(), tuple(range(x.ndim))
     signature = Signature(
-        (labels, (QUANTILE, WORD)[: q.ndim], labels)[: len(operands)],
+        (labels, (QUANTILE, WORD)[: q.ndim], labels, labels)[: len(operands)],
         (result, *details * detailed),
         (*groups.axes, QUANTILE, WORD),
     )
-    return labelled.bind(
-        quantiles_p, Quantiles(groups.axes, method, scale, groups.skip_nan), signature, operands
-    )
-
-
-def _select_by_weight(groups: Along, x: Array, q: Array, w: Array, scale: float) -> list[Array]:
-    """The least element at which the cumulative weight reaches q of the total."""
-    shape, dtype, working = Operands(x, w, groups.mask).shape(), x.dtype, w.dtype
-    kept = [size for d, size in enumerate(shape) if d not in groups.axes]
-
-    def as_columns(v: Array) -> Array:
-        moved = jnp.moveaxis(
-            jnp.broadcast_to(specs.replicated(v), shape), groups.axes, range(len(groups.axes))
-        )
-        columns = moved.reshape(math.prod(shape[d] for d in groups.axes), *kept)
-        return columns if len(columns) else jnp.zeros((1, *kept), v.dtype)
-
-    live = groups.live(x)
-    refused = as_columns(keep(live, ~(w >= 0) | jnp.isnan(x), False)).any(0)
-    x, w = as_columns(native(x)), as_columns(keep(live, w))
-    w = scaled(w, power_of_two(-exponent_of(w.max(0))))
-    x, w = sort_floats(x, w == 0, 0, w)
-    reached = running_sums(w, 0, working, reverse=False)
-    target = lax.expand_dims(jnp.clip(as_floats(q, working), 0, scale), range(1, x.ndim + 1))
-    ranks = (reached / reached[-1] < target / scale).sum(1)
-    found = jnp.take_along_axis(x, ranks, 0)
-    fraction = nan_where(
-        refused | jnp.isnan(found) | jnp.isnan(target[:, 0]), jnp.zeros(found.shape, working)
-    )
-    found = nan_where(jnp.isnan(fraction), found).astype(dtype)
-    return [found, found, found, fraction]
-
-
-def _find(
-    groups: Along,
-    x: Array,
-    q: Array,
-    w: Array | None,
-    method: str,
-    scale: float,
-    detailed: bool = False,
-) -> list[Array]:
-    x, q, w = lax.stop_gradient((x, q, w))
-    found = (
-        _select(groups, x, q, method, scale, detailed)
-        if w is None
-        else _select_by_weight(groups, x, q, w, scale)
+    kind = Quantiles if w is None else WeightedQuantiles
+    found = labelled.bind(
+        quantiles_p, kind(groups.axes, method, scale, groups.skip_nan), signature, operands
     )
     return [lax.expand_dims(v, [d + 1 for d in groups.axes]) for v in found]
+
+
+@differentiable
+def _interval(
+    groups: Along, x: Array, q: Array, w: Array | None, *, method: str, scale: float
+) -> Outputs:
+    if w is None:
+        _, lower, upper, fraction = _select(groups, x, q, w, method, scale, detailed=True)
+    else:
+        lower = upper = _select(groups, x, q, w, method, scale, detailed=False)[0]
+        fraction = nan_where(jnp.isnan(lower), jnp.zeros_like(widen(lower)))
+    return {"lower": widen(lower), "upper": widen(upper), "fraction": fraction}
+
+
+@_interval.derivative
+def _(
+    groups: Along, x: Array, q: Array, w: Array | None, dx: Any, dq: Any, dw: Any, **options: Any
+) -> tuple[Outputs, Outputs]:
+    """Equal elements share evenly, so the gradient does not depend on their order."""
+    found, live = _interval(groups, x, q, w, **options), groups.live(x)
+    each, working = Along(tuple(d + 1 for d in groups.axes)), found["fraction"].dtype
+
+    def mean_at(element: Array) -> Array:
+        chosen = same(widen(x)[None], element) | jnp.isnan(x)[None]
+        chosen = chosen if live is None else chosen & live[None]
+        ties = each.count(chosen, chosen.shape, working)
+        return each.total(widen(dx)[None], chosen) / jnp.maximum(ties, 1)
+
+    tangents = {} if dx is None else {end: mean_at(found[end]) for end in ("lower", "upper")}
+    if dq is not None and options["method"] == "interval":
+        steps = groups.count(live, Operands(x, live).shape(), working) - 1
+        change = keep((q >= 0) & (q <= options["scale"]), dq).astype(working)
+        speed = lax.expand_dims(change / options["scale"], range(1, x.ndim + 1))
+        tangents["fraction"] = speed * lax.expand_dims(steps, range(x.ndim + 1 - steps.ndim))
+    return found, tangents
 
 
 @differentiable
@@ -98,7 +82,7 @@ def quantiles(
     groups: Along, x: Array, q: Array, w: Array | None, *, method: str, scale: float
 ) -> Array:
     """The result has an axis for q, and then those of `x`."""
-    return _find(groups, x, q, w, method, scale)[0]
+    return _select(groups, x, q, w, method, scale, detailed=False)[0]
 
 
 @quantiles.derivative
@@ -114,26 +98,12 @@ def _(
     method: str,
     scale: float,
 ) -> tuple[Array, Array | None]:
-    """Equal elements share evenly, so the gradient does not depend on their order."""
-    _, lower, upper, fraction = _find(groups, x, q, w, method, scale, detailed=True)
-    live, working = groups.live(x), fraction.dtype
-    each = Along(tuple(d + 1 for d in groups.axes))
-
-    def mean_at(element: Array, dx: Array) -> Array:
-        chosen = same(x[None], element) | jnp.isnan(x)[None]
-        chosen = chosen if live is None else chosen & live[None]
-        return each.total(dx[None], chosen) / jnp.maximum(
-            each.count(chosen, chosen.shape, working), 1
-        )
-
-    shares = []
-    if dx is not None:
-        shares += [mean_at(lower, widen(dx)) * (1 - fraction), mean_at(upper, widen(dx)) * fraction]
-    if dq is not None and method == "linear":
-        steps = groups.count(live, Operands(x, live).shape(), working) - 1
-        gap = keep(fraction != 0, widen(upper) - widen(lower))
-        shares.append(
-            gap * (steps / scale) * lax.expand_dims(dq.astype(working), range(1, x.ndim + 1))
-        )
+    """d value = (1 - fraction) d lower + fraction d upper + (upper - lower) d fraction."""
+    options: Any = {"method": "interval" if method == "linear" else method, "scale": scale}
+    found, changes = _interval.with_tangents(groups, x, q, w, dx, dq, None, **options)
+    slopes = {"lower": 1 - found["fraction"], "upper": found["fraction"]}
+    if "fraction" in changes:
+        slopes["fraction"] = found["upper"] - found["lower"]
+    shares = [sloped(slopes[name], change) for name, change in changes.items()]
     value = quantiles(groups, x, q, w, method=method, scale=scale)
     return value, add_all(shares) if shares else None

@@ -39,7 +39,7 @@ def _added(operation: Operation, signature: Signature, records: Array, *addends:
 
 
 def add_terms(layout: Layout, records: Array, operands: Operands[Array], axes: Axes) -> Array:
-    """With a second operand, the terms of "squares" are the products."""
+    """The terms of "exponentials" have a second operand."""
     given, labels = operands.map(lax.stop_gradient).present(), tuple(range(operands.x.ndim))
     held = (*(d for d in labels if d not in axes), WORD)
     signature = Signature(

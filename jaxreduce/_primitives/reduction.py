@@ -68,6 +68,13 @@ class Reduction:
         run = functools.partial(stand_ins.along_axes, self.stand_in, call)
         return _compat.lower_unchecked(run, ctx, values)
 
+    def _one_by_one(self, call: Call, values: Sequence[Array], dims: Any) -> list[Array]:
+        def run(own: dict[int, Array]) -> list[Array]:
+            return self._bind(call, call.operands([own.get(at, x) for at, x in enumerate(values)]))
+
+        mapped = {at: dim for at, dim in enumerate(dims) if dim is not None}
+        return lax.map(run, {at: jnp.moveaxis(values[at], d, 0) for at, d in mapped.items()})
+
     def _batch(
         self, axis: Any, values: Sequence[Array], dims: Sequence[int | None], *, call: Call
     ) -> tuple[list[Array], Sequence[int | None]]:
@@ -76,6 +83,8 @@ class Reduction:
         if not named and all(dim is None for dim in dims):
             return self._bind(call, operands), [None] * len(call.outputs)
 
+        if call.ddof is None and mapped.initial is not None:  # a kernel takes only one
+            return self._one_by_one(call, values, dims), [0] * len(call.outputs)
         if all(dim is None for dim in mapped[:3]):
             # A kernel takes the shape from its terms, so one of them needs the new axis.
             mask = (

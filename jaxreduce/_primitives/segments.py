@@ -18,6 +18,7 @@ from jaxreduce import _compat
 from jaxreduce._kernels.call import Call, Operands, Outputs
 from jaxreduce._kernels.dtypes import DType
 from jaxreduce._lowering import platforms, specs
+from jaxreduce._lowering.bits import as_integers
 from jaxreduce._lowering.ids import as_index
 from jaxreduce._lowering.specs import replicated, vary_alike
 from jaxreduce._primitives import stand_ins
@@ -194,6 +195,14 @@ def _gather(table: Array, ids: Array) -> Array:
     return keep(index[:, None] >= 0, rows, table.dtype.type(0))
 
 
+def _lower_look_up(ctx: Any, *values: Any) -> Any:
+    def run(table: Array, ids: Array) -> list[Array]:
+        gather = functools.partial(_gather, ids=ids)
+        return [as_integers(gather, table) if _compat.is_partitioned(ctx) else gather(table)]
+
+    return mlir.lower_fun(run)(ctx, *values)
+
+
 def _batch_look_up(axis: Any, values: Any, dims: Any) -> tuple[Array, int | None]:
     (table, ids), (table_dim, ids_dim) = values, dims
     size, width = (size for d, size in enumerate(table.shape) if d != table_dim)
@@ -218,7 +227,7 @@ def _transpose_look_up(cotangent: Any, table: Any, ids: Array) -> list[Any]:
 
 look_up_p = new_primitive("look_up")
 look_up_p.def_abstract_eval(lambda table, ids: _like(table, ids.shape[0], table.dtype, ids))
-mlir.register_lowering(look_up_p, mlir.lower_fun(_gather, multiple_results=False))
+mlir.register_lowering(look_up_p, _lower_look_up)
 batching.fancy_primitive_batchers[look_up_p] = _batch_look_up
 ad.defjvp(look_up_p, lambda tangent, table, ids: look_up(tangent, ids), None)
 ad.primitive_transposes[look_up_p] = _transpose_look_up

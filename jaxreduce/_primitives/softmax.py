@@ -27,6 +27,7 @@ from jaxreduce._primitives.derivative import differentiable
 from jaxreduce._primitives.elementwise import keep, nan_where, widen
 from jaxreduce._primitives.groups import Along, ById, Groups
 from jaxreduce._primitives.reduction import Reduction
+from jaxreduce._primitives.slopes import sloped
 from jaxreduce._primitives.stand_ins import Pool
 from jaxreduce._primitives.symmetric import Symmetric
 
@@ -94,7 +95,7 @@ def _(
     """d logsumexp = sum(softmax dx). It is 0 where all the elements are -inf."""
     found = logsumexp(groups, x, dtype=dtype, parts=("peak", "scaled_sum", "log_sum"))
     y = softmax(groups, x, _for_softmax(found), empty_is_zero=True, quickly=True)
-    tangent = groups.total(y * widen(dx, dtype), groups.live(x))
+    tangent = groups.total(sloped(y, widen(dx, dtype)), groups.live(x))
     return {name: found[name] for name in ("value", *parts)}, {"value": tangent}
 
 
@@ -118,6 +119,19 @@ def shifted(x: Array, peak: Array, mask: Array | None) -> Array:
     return keep(mask, keep(mask, x) - keep(mask, peak), -jnp.inf)
 
 
+def lost_in_shifting(x: Array, peak: Array, mask: Array | None) -> Array:
+    """What rounding takes from x - peak. It is the relative error of the exponential of that."""
+    x, peak = (keep(mask, lax.stop_gradient(v)) for v in (x, peak))
+    x, peak = (keep(abs(x - peak) < 2**12, v) for v in (x, peak))
+    low, high = jnp.minimum(x, -peak), jnp.maximum(x, -peak)
+    return high - ((low + high) - low)
+
+
+def shifted_exp(x: Array, peak: Array, mask: Array | None = None) -> Array:
+    """exp(x - peak), for x up to the peak, by XLA's `exp`."""
+    return jnp.exp(shifted(x, peak, mask)) * (1 + lost_in_shifting(x, peak, mask))
+
+
 def _looked_up(groups: ById, x: Array, peak: Array, size: Array) -> Array:
     row, column, segment = range(3)
     operands = (row, column), (segment, column), (segment, column), (row,)
@@ -139,8 +153,8 @@ def softmax(
     live, peak, size = groups.live(x), parts["peak"], parts["scaled_sum"]
     peak = keep(peak != -jnp.inf, peak) if empty_is_zero else peak
     if quickly:
-        drops = shifted(widen(x, peak.dtype), groups.spread(peak), live)
-        return keep(live, jnp.exp(drops) * groups.spread(1 / size))
+        terms = shifted_exp(widen(x, peak.dtype), groups.spread(peak), live)
+        return keep(live, terms * groups.spread(1 / size))
     if isinstance(groups, ById):
         return _looked_up(groups, x, peak, size)
     operands = [x, peak, size, *([] if live is None else [live])]
@@ -173,7 +187,7 @@ def _(groups: Along, x: Array, dx: Array, *, dtype: DType) -> tuple[Array, Array
 
 def _sure_apart(total: Callable[[Array], Array], y: Array, v: Array) -> Outputs:
     """sum(y v) over the classes that are not sure, and v at the one that is."""
-    return {"others": total(keep(~(y > SURE), y) * v), "sure": total(keep(y > SURE, v))}
+    return {"others": total(sloped(keep(~(y > SURE), y), v)), "sure": total(keep(y > SURE, v))}
 
 
 softmax_dot_p = Reduction(
@@ -189,10 +203,11 @@ def _apply_jacobian(context: tuple[Groups, Array], y: Array, directions: list[Ar
         found = groups.reduce(softmax_dot_p, kernel, {"others": y.dtype, "sure": y.dtype}, y, v)
     else:
         found = _sure_apart(groups.total, y, v)
+    doubt = keep(~jnp.isnan(doubt), doubt)  # y has that NaN too
     others, sure, doubt = map(groups.spread, (found["others"], found["sure"], doubt))
     live = groups.live(y)
     v = keep(live, v)
-    return keep(live, y * (jnp.where(y > SURE, doubt * v, v - (1 - doubt) * sure) - others))
+    return keep(live, sloped(y, jnp.where(y > SURE, doubt * v, v - (1 - doubt) * sure) - others))
 
 
 def _jacobian_tangent(
@@ -265,4 +280,6 @@ def _(
     y, is_label = softmax(groups, x, parts, quickly=True), _is_label(x, labels, *groups.axes)
     slope = keep(is_label, keep(y > SURE, _less_sure(None, y, parts["doubt"]), y - 1), y)
     counts = None if groups.mask is None else groups.mask | is_label
-    return cross_entropy(groups, x, labels, parts), groups.total(slope * widen(dx), counts)
+    tangent = groups.total(sloped(slope, widen(dx)), counts)
+    defined = nan_where(labels < 0, jnp.ones_like(tangent))
+    return cross_entropy(groups, x, labels, parts), sloped(defined, tangent)

@@ -41,7 +41,10 @@ def far_end(lowest: bool, dtype: DType) -> Any:
     if dtype.kind == "b":
         return np.bool_(lowest)
     if dtypes.is_inexact(dtype):
-        return dtypes.native(dtype).type(np.inf if lowest else -np.inf)
+        info = jnp.finfo(dtype)
+        has_infinity = np.isinf(np.array(np.inf).astype(dtype))
+        ends = (np.inf, -np.inf) if has_infinity else (info.max, info.min)
+        return dtypes.native(dtype).type(ends[not lowest])
     return dtypes.native(dtype).type(jnp.iinfo(dtype).max if lowest else jnp.iinfo(dtype).min)
 
 

@@ -9,9 +9,12 @@ the stored array, and costs nothing, since the kernel needs it stored anyway.
 import functools
 from typing import Any
 
+import jax
 from jax import Array
+from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxreduce._kernels import dtypes
 from jaxreduce._lowering.barrier import lower, lower_on_cpu
 from jaxreduce._primitives.base import new_primitive
 
@@ -21,20 +24,44 @@ def stored(x: Array) -> Array:
     return stored_p.bind(x, barrier=True)
 
 
+def opaque(x: Any) -> Any:
+    """Any value. If it is an array of floats, XLA then knows nothing of it."""
+    aval = jax.typeof(x)
+    return (
+        stored(x) if isinstance(aval, jax.core.ShapedArray) and dtypes.is_inexact(aval.dtype) else x
+    )
+
+
 def with_stored_cotangent(x: Array) -> Array:
     """The transpose of `stored`."""
     return stored_p.bind(x, barrier=False)
 
 
-def _lower(rule: Any, ctx: Any, x: Any, *, barrier: bool) -> Any:
+def entering(function: str, x: Array, barrier: bool) -> Array:
+    """`x`, perhaps stored, by a primitive that is named after a public function.
+
+    A transformation with no rule for our primitives meets this one first, and its error names it.
+    """
+    return _identity(f"jr.{function}").bind(x, barrier=barrier or None)
+
+
+def _lower(rule: Any, ctx: Any, x: Any, *, barrier: bool | None) -> Any:
     return rule(ctx, x) if barrier else [x]
 
 
-stored_p = new_primitive("stored")
-stored_p.def_abstract_eval(lambda aval, *, barrier: aval)
-mlir.register_lowering(stored_p, functools.partial(_lower, lower))
-mlir.register_lowering(stored_p, functools.partial(_lower, lower_on_cpu), platform="cpu")
-batching.defvectorized(stored_p)
-ad.deflinear2(
-    stored_p, lambda cotangent, x, *, barrier: [stored_p.bind(cotangent, barrier=not barrier)]
-)
+def _transpose(cotangent: Array, x: Any, *, barrier: bool | None) -> list[Array]:
+    return [cotangent if barrier is None else stored_p.bind(cotangent, barrier=not barrier)]
+
+
+@functools.cache
+def _identity(name: str) -> Primitive:
+    primitive = new_primitive(name, prefix="")
+    primitive.def_abstract_eval(lambda aval, *, barrier: aval)
+    mlir.register_lowering(primitive, functools.partial(_lower, lower))
+    mlir.register_lowering(primitive, functools.partial(_lower, lower_on_cpu), platform="cpu")
+    batching.defvectorized(primitive)
+    ad.deflinear2(primitive, _transpose)
+    return primitive
+
+
+stored_p = _identity("jaxreduce_stored")

@@ -1,11 +1,13 @@
 """Sums and means of groups."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.catalogue import Kernel, find
 from jaxreduce._kernels.dtypes import DType
+from jaxreduce._lowering.integers import is_rounded_by
 from jaxreduce._primitives.derivative import differentiable
 from jaxreduce._primitives.elementwise import times, widen
 from jaxreduce._primitives.groups import Groups
@@ -17,6 +19,12 @@ def mean_kernel(operation: str, dtype: DType) -> Kernel:
     if dtypes.is_inexact(dtype) or dtype.itemsize == 8:
         return find(operation, dtype)
     return find(operation, dtypes.FLOAT32 if dtype.itemsize < 4 else dtypes.FLOAT64)
+
+
+def exact_kernel(operation: str, dtype: DType, *operands: Array) -> Kernel:
+    """That for `dtype`, unless that would round an operand to float32."""
+    large = any(is_rounded_by(dtypes.FLOAT32, x.dtype) or x.dtype == np.float64 for x in operands)
+    return find(operation, dtypes.FLOAT64 if large else dtype)
 
 
 @differentiable

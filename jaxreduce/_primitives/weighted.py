@@ -19,7 +19,9 @@ from jaxreduce._primitives.elementwise import (
 from jaxreduce._primitives.groups import ById, Groups
 from jaxreduce._primitives.linear import broadcast_with, ordering_zeros
 from jaxreduce._primitives.reduction import Reduction
+from jaxreduce._primitives.slopes import sloped
 from jaxreduce._primitives.stand_ins import Pool
+from jaxreduce._primitives.sums import exact_kernel
 
 
 def _stand_in(pool: Pool, call: Call, operands: Operands[Array]) -> Outputs:
@@ -33,7 +35,8 @@ weighted_p = Reduction("weighted", _stand_in)
 
 def _by_id(groups: ById, operation: str, outputs: dict[str, DType], x: Array, w: Array) -> Outputs:
     """A segment kernel has one operand, so the two travel as a complex number."""
-    pairs = lax.complex(*jnp.broadcast_arrays(*(widen(v, outputs["value"]) for v in (x, w))))
+    dtype = dtypes.FLOAT64 if dtypes.FLOAT64 in (x.dtype, w.dtype) else outputs["value"]
+    pairs = lax.complex(*jnp.broadcast_arrays(widen(x, dtype), widen(w, dtype)))
     return groups.reduce(weighted_p, find(f"zipped_{operation}", pairs.dtype), outputs, pairs)
 
 
@@ -48,7 +51,7 @@ def _(
 ) -> tuple[Array, Array]:
     live = groups.live(x)
     shares = [
-        keep(live, widen(v, dtype)) * broadcast_with(widen(d, dtype), v)
+        sloped(keep(live, widen(v, dtype)), broadcast_with(widen(d, dtype), v))
         for v, d in ((w, dx), (x, dw))
         if d is not None
     ]
@@ -62,7 +65,7 @@ def weighted_mean(
     outputs = dict.fromkeys(["value", *["weight"] * with_weight], dtype)
     if isinstance(groups, ById):
         return _by_id(groups, "average", outputs, x, w)
-    return groups.reduce(weighted_p, find("average", dtype), outputs, x, w)
+    return groups.reduce(weighted_p, exact_kernel("average", dtype, x, w), outputs, x, w)
 
 
 @weighted_mean.derivative
@@ -89,21 +92,25 @@ def _(
     scale, unit = (
         groups.spread(v) for v in (scale, keep(overflowed, jnp.full_like(scale, 2.0**-64), 1))
     )
-    deviations = keep(live, keep(live, widen(x, dtype)) - groups.spread(wide["value"]))
+    # In halves, the deviations cannot overflow.
+    halves = keep(live, keep(live, widen(x, dtype)) / 2 - groups.spread(wide["value"]) / 2)
 
     def over_total(v: Array) -> Array:
-        return scaled(scaled(v, unit), scale) * inverse
+        return scaled(jnp.where(unit == 1, v, v * unit), scale) * inverse
 
     if dx is not None:
-        dx = broadcast_with(widen(dx, dtype), deviations)
+        dx = broadcast_with(widen(dx, dtype), halves)
     if dw is not None:
         dw = widen(dw, dtype)
         if dx is not None and dw.shape != dx.shape:
             dw += ordering_zeros(dx, dw, scale == 0)
-        dw = broadcast_with(dw, deviations)
+        dw = broadcast_with(dw, halves)
+        # The mean was rounded. What it lost is the mean of the deviations from it.
+        residual = weighted_mean(groups, *lax.stop_gradient((halves, w)), dtype=working)["value"]
+        halves -= keep(live, groups.spread(residual))
     shares = [
-        None if dx is None else over_total(keep(live, widen(w, dtype))) * dx,
-        None if dw is None else over_total(deviations) * dw,
+        None if dx is None else sloped(over_total(keep(live, widen(w, dtype))), dx),
+        None if dw is None else sloped(2 * over_total(halves), dw),
     ]
     if dtype != working:
         wide = weighted_mean(groups, x, w, dtype=dtype, with_weight=True)

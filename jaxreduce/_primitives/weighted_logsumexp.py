@@ -17,6 +17,7 @@ from jaxreduce._primitives.elementwise import (
     ldexp,
     nan_where,
     power_of_two,
+    times,
     widen,
 )
 from jaxreduce._primitives.extremes import real_extreme
@@ -26,7 +27,8 @@ from jaxreduce._primitives.linear import (
     ordering_zeros,
     sum_p,
 )
-from jaxreduce._primitives.softmax import logsumexp_p, shifted
+from jaxreduce._primitives.slopes import sloped, with_slopes
+from jaxreduce._primitives.softmax import logsumexp_p, lost_in_shifting, shifted
 
 
 @differentiable
@@ -50,6 +52,7 @@ def _slopes(x: Array, b: Array, live: Array, found: Outputs, in_b: bool) -> tupl
     doublings = own - found["exponent"]
     # In two halves, since a tiny power of two may meet a huge exponential.
     half = jnp.exp(jnp.minimum(shifted(x, found["peak"], counts) / 2, math.log(info.max) - 1))
+    half += half * lost_in_shifting(x, found["peak"], counts & (x <= found["peak"])) / 2
     first, second = (
         jnp.minimum(ldexp(half, f(doublings / 2)), info.max) for f in (jnp.floor, jnp.ceil)
     )
@@ -84,7 +87,7 @@ def _(
             db += ordering_zeros(dx, b, unit == 0)
         dx = keep(b != 0, dx * (b * unit))
     step = add_all([dx, None if db is None else broadcast_with(db, slope)])
-    tangent = groups.total(slope * step, live)
+    tangent = groups.total(sloped(slope, step), live)
     result = {name: found[name] for name in ("value", *parts)}
     return result, {"value": tangent, "scaled_sum": keep(jnp.isfinite(size), size) * tangent}
 
@@ -102,10 +105,16 @@ def complex_sum(groups: Along, terms: Array) -> tuple[Array, Array]:
     less_one = jnp.full((1,) * terms.ndim, -1, terms.dtype)
     excess = groups.reduce(sum_p, kernel, {"value": terms.dtype}, terms, initial=less_one)["value"]
     near_one = abs(excess) < 0.5
-    far = jnp.log(keep(~near_one & (whole != 0), whole, 1))
+    far = with_slopes(jnp.log, keep(~near_one & (whole != 0), whole, 1))
     return whole, keep(
         whole != 0, jnp.where(near_one, jnp.log1p(keep(near_one, excess)), far), -jnp.inf
     )
+
+
+def complex_exp(groups: Along, z: Array, drops: Array) -> Array:
+    """exp(drops), with what rounding took from z - peak."""
+    lost = lost_in_shifting(z.real, complex_peak(groups, z), groups.mask)
+    return times(with_slopes(jnp.exp, drops), 1 + lost)
 
 
 def complex_drops(groups: Along, z: Array) -> Array:

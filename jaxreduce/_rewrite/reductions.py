@@ -3,11 +3,9 @@
 A sum also takes named axes, over which it sums in the same rounding.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -15,13 +13,11 @@ from jax import Array, lax
 from jaxreduce._functions import contractions, extremes, sums
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.labels import Result
-from jaxreduce._lowering import specs
 from jaxreduce._lowering.windows import Window
-from jaxreduce._primitives import segments
 from jaxreduce._primitives.contraction import contract
+from jaxreduce._primitives.elementwise import by_parts
 from jaxreduce._primitives.running_sums import running_sums
 from jaxreduce._primitives.stand_ins import far_end
-from jaxreduce._rewrite.elementwise import in_its_dtype
 
 Names = tuple[Any, ...]
 
@@ -95,12 +91,13 @@ def window_sum(
         for d, (size, stride, dilation, spacing, widths) in enumerate(settings)
         if (size, stride, spacing, *widths) != (1, 1, 1, 0, 0)
     }
-    ones = jnp.ones([window_dimensions[d] for d in windows], x.dtype)
+    ones = jnp.ones([window_dimensions[d] for d in windows], dtypes.real_of(x.dtype))
     kept = tuple(windows[d].output if d in windows else d for d in range(x.ndim))
-    result = Result(kept, tuple(map(int, out.shape)), out.dtype.name)
+    result = Result(kept, tuple(map(int, out.shape)), ones.dtype.name)
     filters = tuple(w.filter for w in windows.values())
-    return contract(
-        x, tuple(range(x.ndim)), ones, filters, result, out.sharding.spec, [*windows.values()]
+    labels, spec = tuple(range(x.ndim)), out.sharding.spec
+    return by_parts(
+        lambda part: contract(part, labels, ones, filters, result, spec, [*windows.values()]), x
     )
 
 
@@ -135,78 +132,6 @@ def select_and_scatter_add(
         return lax.pad(jnp.where(chosen == index, source, 0), source.dtype.type(0), widths)
 
     return sums.sum(jnp.stack([share(index, at) for index, at in enumerate(places)]), 0)
-
-
-def scatters_once(indices: Any, *, dimension_numbers: Any, unique_indices: bool, **_: Any) -> bool:
-    """Whether no element gets two updates."""
-    batch = dimension_numbers.scatter_indices_batching_dims
-    return unique_indices or all(n == 1 or d in batch for d, n in enumerate(indices.shape[:-1]))
-
-
-def scatter_add(
-    out: Any,
-    devices: Names,
-    x: Array,
-    indices: Array,
-    updates: Array,
-    *,
-    dimension_numbers: Any,
-    mode: Any,
-    **_: Any,
-) -> Array:
-    """The operand plus a segment sum. The dimensions that each update fills make its rows."""
-    numbers, index_rank = dimension_numbers, indices.ndim - 1
-    bare = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
-    windows = dict(
-        zip((d for d in range(x.ndim) if d not in bare), numbers.update_window_dims, strict=True)
-    )
-    starts = {d: at for at, d in enumerate(numbers.scatter_dims_to_operand_dims)}
-    batches = dict(
-        zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True)
-    )
-    filled = [d for d, u in windows.items() if d not in starts and updates.shape[u] == x.shape[d]]
-    placed = [d for d in range(x.ndim) if d not in filled]
-    partial = [d for d in placed if d in windows]
-    scattered = [u for u in range(updates.ndim) if u not in windows.values()]
-    updates = lax.transpose(updates, [*scattered, *(windows[d] for d in (*partial, *filled))])
-    rows = updates.shape[: index_rank + len(partial)]
-
-    def counting(axis: int) -> Array:
-        return lax.broadcasted_iota(
-            np.int32, [n if d == axis else 1 for d, n in enumerate(rows)], axis
-        )
-
-    ids, inside = jnp.zeros(rows, np.int32), jnp.ones(rows, bool)
-    for d in placed:
-        place = (
-            counting(batches[d])
-            if d in batches
-            else counting(index_rank + partial.index(d))
-            if d in partial
-            else 0
-        )
-        if d in starts:
-            start = lax.expand_dims(indices[..., starts[d]], range(index_rank, len(rows)))
-            last = x.shape[d] - (rows[index_rank + partial.index(d)] if d in partial else 1)
-            clipped = jnp.clip(start, 0, min(last, jnp.iinfo(start.dtype).max))
-            inside &= True if mode == lax.GatherScatterMode.CLIP else start == clipped
-            place += clipped.astype(np.int32)
-        ids = ids * x.shape[d] + place
-
-    updates, ids = specs.shard_rows_alike(updates, jnp.where(inside, ids, -1))
-    count, width = (math.prod(x.shape[d] for d in dims) for dims in (placed, filled))
-    total = segments.sum_rows(updates.reshape(ids.size, width), ids.ravel(), count, devices=devices)
-    total = total.reshape([x.shape[d] for d in (*placed, *filled)]).transpose(
-        np.argsort([*placed, *filled]).tolist()
-    )
-    x = sums.sum(x, (), axis_name=devices) if devices else x
-    return in_its_dtype(x + specs.shard_leading(total, specs.spec_of(x), [jax.typeof(x)]))
-
-
-def scatter_subtract(
-    out: Any, devices: Names, x: Array, indices: Array, updates: Array, **params: Any
-) -> Array:
-    return scatter_add(out, devices, x, indices, -updates, **params)
 
 
 def own_share(

@@ -2,13 +2,31 @@
 
 import collections
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
-from jaxreduce._rewrite import derivatives
+from jaxreduce._kernels import dtypes
+from jaxreduce._rewrite import program
+
+
+def _is_traced(leaf: Any) -> bool:
+    """NumPy would compute on its own floats, where no rewrite can reach."""
+    return isinstance(leaf, Array) or (
+        isinstance(leaf, np.ndarray) and dtypes.is_inexact(leaf.dtype)
+    )
+
+
+def _placed_arrays(node: Any, path: Any = (), holder: Any = None) -> Iterator[tuple[Any, Any]]:
+    """The path of each array, and its identity with the type of what holds it."""
+    if isinstance(node, Array):
+        yield path, (id(node), holder)
+    elif not jax.tree_util.all_leaves([node]):
+        for key, child in jax.tree.leaves_with_path(node, lambda child: child is not node):
+            yield from _placed_arrays(child, (*path, *key), type(node))
 
 
 class _Call:
@@ -16,37 +34,38 @@ class _Call:
 
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self._function, (self._leaves, self._tree) = function, jax.tree.flatten((args, kwargs))
-        self.arrays = [x for x in self._leaves if isinstance(x, Array)]
+        self.arrays = [x for x in self._leaves if _is_traced(x)]
 
     def __call__(self, *arrays: Array) -> list[Array]:
-        leaves = _with_arrays(self._leaves, arrays)
+        traced = iter(arrays)
+        leaves = [next(traced) if _is_traced(x) else x for x in self._leaves]
         args, kwargs = given = jax.tree.unflatten(self._tree, leaves)
-        self._results, self._result_tree = jax.tree.flatten(self._function(*args, **kwargs))
-        kept = {id(x) for x in (*leaves, *self._results)}
-        for path, leaf in jax.tree.leaves_with_path(given):
-            if isinstance(leaf, Array) and id(leaf) not in kept:
+        before = dict(_placed_arrays(given))
+        results = self._function(*args, **kwargs)
+        returned = {placed for _, placed in _placed_arrays(results)}
+        for path, placed in _placed_arrays(given):
+            if placed != before.get(path) and placed not in returned:
                 raise ValueError(
                     "jr.reproducible: the function changes its argument "
                     f"{jax.tree_util.keystr(path[1:])} in place, and that change would be lost. "
                     "Return the changed object too, and use the one that comes back."
                 )
+        self._results, self._result_tree = jax.tree.flatten(results)
         return [x for x in self._results if isinstance(x, Array)]
 
     def results(self, arrays: Iterable[Array]) -> Any:
-        return jax.tree.unflatten(self._result_tree, _with_arrays(self._results, arrays))
-
-
-def _with_arrays(leaves: Iterable[Any], arrays: Iterable[Array]) -> list[Any]:
-    given = iter(arrays)
-    return [next(given) if isinstance(x, Array) else x for x in leaves]
+        found = iter(arrays)
+        leaves = [next(found) if isinstance(x, Array) else x for x in self._results]
+        return jax.tree.unflatten(self._result_tree, leaves)
 
 
 def _report(
     function: Callable[..., Any], allow: frozenset[str], /, *args: Any, **kwargs: Any
 ) -> None:
     call, notes = _Call(function, args, kwargs), []
-    program, values, _ = derivatives.traced(call, call.arrays, allow)
-    jax.eval_shape(lambda: notes.extend(program.rewrite(values)[1]))
+    jaxpr, values, _ = program.traced(call, call.arrays)
+    settings = program.Settings(allow, jax.enable_x64.value)
+    jax.eval_shape(lambda: notes.extend(program.rewrite(jaxpr, values, settings)[1]))
     counts = collections.Counter((n.outcome, n.operation, n.line(), n.remark) for n in notes)
     for (outcome, operation, line, remark), count in sorted(counts.items()):
         print(f"{outcome:11} {count:4} × {operation:22} {line}{': ' * bool(remark)}{remark}")
@@ -72,7 +91,7 @@ def reproducible(fn: Callable[..., Any], *, allow: str | Iterable[str] = ()) -> 
         >>> print(jax.jit(jr.reproducible(jnp.sum))(jnp.array([3e8, 1.0, -3e8])))
         1.0
     """
-    names = frozenset([allow] if isinstance(allow, str) else allow)
+    names = [allow] if isinstance(allow, str) or not isinstance(allow, Iterable) else list(allow)
     if not callable(fn):
         raise TypeError(f"jr.reproducible: `fn` is {type(fn).__name__}. Pass a function.")
     if not all(isinstance(name, str) for name in names):
@@ -81,7 +100,8 @@ def reproducible(fn: Callable[..., Any], *, allow: str | Iterable[str] = ()) -> 
     @functools.wraps(fn, updated=())
     def rewritten(*args: Any, **kwargs: Any) -> Any:
         call = _Call(fn, args, kwargs)
-        return call.results(derivatives.run(call, call.arrays, names))
+        settings = program.Settings(frozenset(names), jax.enable_x64.value)
+        return call.results(program.run(call, call.arrays, settings))
 
-    rewritten.report = functools.partial(_report, fn, names)  # type: ignore[attr-defined]
+    rewritten.report = functools.partial(_report, fn, frozenset(names))  # type: ignore[attr-defined]
     return rewritten

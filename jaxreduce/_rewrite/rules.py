@@ -8,33 +8,69 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array, lax
 
 from jaxreduce import _compat
 from jaxreduce._functions import sums
-from jaxreduce._primitives import linear_map, stand_ins, symmetric
+from jaxreduce._kernels import dtypes
+from jaxreduce._kernels.call import Call, Outputs
+from jaxreduce._lowering import specs
+from jaxreduce._primitives import linear_map, slopes, symmetric
+from jaxreduce._primitives.moves import by_bits
 from jaxreduce._primitives.reduction import Reduction
-from jaxreduce._rewrite import elementwise, reductions
-from jaxreduce._rewrite.elementwise import in_its_dtype, rounded
-from jaxreduce._rewrite.steps import LocalSum, Refusal, Step
+from jaxreduce._primitives.stored import stored
+from jaxreduce._rewrite import elementwise, formulas, nesting, reductions, scatters
+from jaxreduce._rewrite.elementwise import rounded
+from jaxreduce._rewrite.steps import LocalSum, Refusal, Rule, Step
 
-Rule = Callable[[Step], Any]
+_PRODUCT = "a product depends on its order; multiply in a fixed one, as with `scan`"
 
 
 def _unchanged(step: Step) -> Any:
     return step.bind(*step.arrays)
 
 
+def _moving(step: Step) -> Any:
+    """Between devices XLA may move a float by adding zeros to it, so it moves as an integer."""
+    values = step.arrays
+    places = [at for at, x in enumerate(values) if dtypes.is_inexact(jax.typeof(x).dtype)]
+    if not step.walk.partitioned or step.is_complex and "fill_value" in step.params:
+        return _unchanged(step)
+
+    def move(*bits: Array) -> Any:
+        given, changes = dict(enumerate(values)) | dict(zip(places, bits, strict=True)), {}
+        if (fill := step.params.get("fill_value")) is not None:
+            changes["fill_value"] = np.array(fill, step.out.dtype).view(bits[0].dtype).item()
+        if step.name == "scatter":
+            changes = {"update_jaxpr": None, "update_consts": ()}
+        return step.bind(*given.values(), **changes)
+
+    found = by_bits(move, *(jax.numpy.asarray(values[at]) for at in places))
+    return (
+        [*map(step.typed, found, range(len(found)))] if step.has_many_results else step.typed(found)
+    )
+
+
 def _rearranging(step: Step) -> Any:
     """It commutes with a sum over devices, so a later `psum` can still join the local sum."""
     x = step.operands[0]
     if not isinstance(x, LocalSum) or len(step.operands) > 1:
-        return _unchanged(step)
+        return (_moving if step.name in ("reshape", "rev") else _unchanged)(step)
     return LocalSum(lambda devices: step.bind(x.over(devices)), x.units)
 
 
 def _adding(step: Step) -> Any:
-    return in_its_dtype(_unchanged(step))
+    return step.typed(rounded(_unchanged(step)))
+
+
+def _converting(step: Step) -> Any:
+    """XLA folds what it knows of integers: a product with a boolean would become a selection."""
+    sources = [name.aval.dtype for name in step.equation.invars]
+    if sources == [step.out.dtype]:
+        return _unchanged(step)
+    is_known = not any(map(dtypes.is_inexact, sources))
+    return stored(_unchanged(step)) if is_known else _adding(step)
 
 
 def _of_reals(function: Callable[..., Array]) -> Rule:
@@ -52,11 +88,42 @@ _rounding = _of_reals(lambda bind, *values: rounded(bind(*values)))
 
 
 def _multiplying(step: Step) -> Any:
-    return elementwise.multiply_complex(*step.arrays) if step.is_complex else _rounding(step)
+    if not step.is_complex:
+        return _rounding(step)
+    factors = (lax.convert_element_type(x, step.out.dtype) for x in step.arrays)
+    return step.typed(elementwise.multiply_complex(*factors))
+
+
+def _power(bind: Callable[..., Array], x: Array, y: Array) -> Array:
+    own = jax.typeof(x).dtype
+    return elementwise.alone(bind, x, y if jax.typeof(y).dtype == own else y.astype(own))
+
+
+def _selecting(lowest: bool, select: Callable[..., Array] | None = None) -> Rule:
+    """XLA's own choice between NaN and a number, or between zeros, depends on their order."""
+
+    def rule(step: Step) -> Any:
+        if step.is_complex:
+            raise Refusal("XLA's order of complex numbers with a NaN depends on the layout")
+        floats = [x for x in step.arrays if dtypes.is_inexact(jax.typeof(x).dtype)]
+        on_keys = functools.partial(select, step) if select else step.bind
+        if not step.has_many_results:
+            return step.typed(elementwise.by_order(lowest, on_keys, *floats))
+        each = [elementwise.by_order(lowest, lambda keys: on_keys(keys)[0], x) for x in floats]
+        return [*map(step.typed, each, range(len(each)))]
+
+    return rule
+
+
+def _scatter_keys(step: Step, x: Array, updates: Array) -> Array:
+    """The primitive holds a program for the dtype that it was traced with."""
+    scatter = lax.scatter_min if step.name == "scatter-min" else lax.scatter_max
+    x, indices, updates = map(specs.replicated, (x, step.arrays[1], updates))
+    return scatter(x, indices, updates, step.params["dimension_numbers"], mode=step.params["mode"])
 
 
 def _formula(function: Callable[[Array], Array]) -> Rule:
-    return _composed(elementwise.in_working_precision(function))
+    return nesting.composed(elementwise.in_working_precision(function))
 
 
 def _magnitude(step: Step) -> Any:
@@ -97,10 +164,39 @@ def _sum(step: Step) -> Any:
 
 def _scattering(function: Callable[..., Array]) -> Rule:
     def rule(step: Step) -> Any:
-        once = reductions.scatters_once(step.arrays[1], **step.params)
-        return (_adding if once else _summed(function))(step)
+        if step.params["unique_indices"]:  # no NaN is made canonical, so the update stays in place
+            return stored(_unchanged(step))
+        onto_zeros = id(step.operands[0]) in step.walk.zeros
+        return _summed(functools.partial(function, onto_zeros=onto_zeros))(step)
 
     return rule
+
+
+def _setting(step: Step) -> Any:
+    if scatters.scatters_once(step.arrays[1], **step.params) or not step.arrays[2].size:
+        return (_moving if step.has_floats else _unchanged)(step)
+    if step.params["update_jaxpr"] is not None and _compat.jaxprs_in(step.equation)[0].eqns:
+        raise Refusal("it applies a function at indices that may repeat")
+    step.note("replaced")
+    return step.typed(scatters.scatter_last(*step.arrays, **step.params))
+
+
+def _updating_ref(step: Step) -> Any:
+    """At an array of indices, it is a scatter into the whole."""
+    ref, updates, *indices = step.arrays
+    if all(np.ndim(index) == 0 for index in indices):
+        return _unchanged(step)
+    indexers = jax.tree.unflatten(step.params["tree"], indices)
+    if not all(hasattr(indexer, "indices") for indexer in indexers):
+        raise Refusal("it updates a view of a `jax.Ref` at indices that may repeat")
+
+    def update(x: Array, places: Array, updates: Array) -> tuple[Array, Array]:
+        at = x.ravel().at[places]
+        return (at.set if step.name == "swap" else at.add)(updates).reshape(x.shape), at.get()
+
+    values = ref[...], scatters.positions(ref, indexers), updates
+    ref[...], old = step.run_to_arrays(jax.make_jaxpr(update)(*values), values)
+    return old if step.name == "swap" else []
 
 
 def _pooling_gradient(step: Step) -> Any:
@@ -159,55 +255,25 @@ def _reduce(step: Step) -> list[Array]:
 
 
 def _reduce_window(step: Step) -> Any:
-    if _operator_of(step) != "add":
-        return _unchanged(step)
-    step.note("replaced")
-    x, initial = step.arrays
-    return [step.typed(in_its_dtype(reductions.window_sum(step.out, x, **step.params) + initial))]
+    operator, (x, initial) = _operator_of(step), step.arrays
+    if operator == "add":
+        step.note("replaced")
+        return [step.typed(rounded(reductions.window_sum(step.out, x, **step.params) + initial))]
+    names = "window_dimensions window_strides padding base_dilation window_dilation"
+    settings = {name: step.params[name] for name in names.split()}
+
+    def select(keys: Array, start: Array) -> Array:
+        return lax.reduce_window(keys, start, getattr(lax, operator), **settings)
+
+    return [step.typed(elementwise.by_order(operator == "min", select, x, initial))]
 
 
-def _inlined(parameter: str) -> Rule:
-    """Derivatives have been taken by now, so a custom rule is no longer needed."""
-    return lambda step: step.run(step.params[parameter], step.operands)
-
-
-def _nested(step: Step) -> Any:
-    return step.bind(*step.arrays, **step.rewritten_params())
-
-
-def _jit(step: Step) -> Any:
-    return (_inlined("jaxpr") if _compat.is_plain_jit(step.params) else _nested)(step)
-
-
-def _linear_solve(step: Step) -> Any:
-    counts = step.params["const_lengths"]
-    first = counts.matvec + counts.vecmat
-    given = [*step.operands[first : first + counts.solve], *step.operands[sum(counts) :]]
-    return step.run(step.params["jaxprs"].solve, given)
-
-
-def _shard_map(step: Step) -> Any:
-    def run(*values: Array) -> tuple[Array, ...]:
-        return tuple(step.run_to_arrays(step.params["jaxpr"], values))
-
-    return _compat.shard_map_like(step.params, run)(*step.arrays)
-
-
-def _composed(function: Callable[..., Any]) -> Rule:
-    """The primitive, as a function of others."""
-
-    def rule(step: Step) -> Any:
-        traced = jax.make_jaxpr(functools.partial(function, **step.params))(*step.arrays)
-        found = step.run(traced, step.arrays)
-        return found if step.has_many_results else found[0]
-
-    return rule
-
-
-def _high_level(step: Step) -> Any:
-    if "_prim" not in step.params:
-        raise Refusal(f"we cannot look inside it with jax {jax.__version__}")
-    return _composed(_compat.expand_high_level)(step)
+def _random(step: Step) -> Any:
+    if "rbg" in str(step.equation.invars[0].aval.dtype):
+        raise Refusal(
+            "the numbers of `rbg` keys depend on the batch; use the default threefry keys"
+        )
+    return _unchanged(step)
 
 
 def _our_reduction(step: Step) -> Any:
@@ -215,10 +281,19 @@ def _our_reduction(step: Step) -> Any:
     call = step.params["call"]
     if call.kernel.repeats:
         return _unchanged(step)
-    if step.name not in Reduction.by_name:
-        raise Refusal(f"the kernel {call.kernel} depends on the order of the rows")
-    formula = functools.partial(stand_ins.along_axes, Reduction.by_name[step.name].stand_in, call)
-    return _composed(lambda *values, **_: formula(*values))(step)
+    if not (formula := formulas.FORMULAS.get(call.kernel.operation)):
+        raise Refusal(_PRODUCT)
+
+    def run(*values: Array) -> list[Array]:
+        def rebind(other: Call, x: Array) -> Outputs:
+            return other.named(step.bind(x, *values[1:], call=other))
+
+        found = formula(rebind, call, list(values))
+        return [formulas.narrowed(found[name], dtype) for name, dtype in call.outputs]
+
+    with jax.enable_x64(True):
+        found = step.compose(run, *step.arrays)
+    return [*map(step.typed, found, range(len(found)))]
 
 
 def _refused(reason: str) -> Rule:
@@ -234,17 +309,27 @@ def _each(names: str, rule: Rule) -> dict[str, Rule]:
 
 # These apply whatever the dtypes. Most hold other programs.
 STRUCTURAL: dict[str, Rule] = {
-    "jit": _jit,
-    **_each("custom_jvp_call custom_vjp_call closed_call call", _inlined("call_jaxpr")),
-    "custom_vmap_call": _inlined("call"),
-    "linear_call": _inlined("callee"),
-    **_each("scan while cond remat2 run_state composite eval_jaxpr xla_metadata_call", _nested),
-    "custom_linear_solve": _linear_solve,
-    "shard_map": _shard_map,
-    "jaxreduce_linear_map": _composed(linear_map.apply),
-    "jaxreduce_symmetric": _composed(symmetric.apply),
-    "call_hi_primitive": _high_level,
+    "jit": nesting.jit,
+    **_each("custom_jvp_call custom_vjp_call closed_call call", nesting.inlined("call_jaxpr")),
+    "custom_vmap_call": nesting.inlined("call"),
+    "linear_call": nesting.inlined("callee"),
+    **_each(
+        "scan while cond remat2 run_state composite eval_jaxpr xla_metadata_call", nesting.nested
+    ),
+    "custom_linear_solve": nesting.linear_solve,
+    "shard_map": nesting.shard_map,
+    "jaxreduce_reproducible": nesting.reproducible,
+    "jaxreduce_linear_map": nesting.composed(functools.partial(linear_map.apply, repeating=True)),
+    "jaxreduce_sloped": nesting.composed(slopes.apply),
+    "jaxreduce_symmetric": nesting.composed(symmetric.apply),
+    "call_hi_primitive": nesting.high_level,
     "sort": _sorting,
+    "scatter": _setting,
+    **_each("addupdate swap", _updating_ref),
+    **_each("random_bits random_fold_in random_split", _random),
+    "call_exported": _refused(
+        "we cannot look inside it; apply `jr.reproducible` before the export"
+    ),
     **_each("ffi_call pallas_call", _refused("it runs a foreign kernel")),
     **_each("rng_bit_generator rng_uniform", _refused("its numbers depend on the sharding")),
 }
@@ -254,34 +339,37 @@ RULES: dict[str, Rule] = {
     "reduce_max": _replaced(functools.partial(reductions.reduce_extreme, "max")),
     "reduce_min": _replaced(functools.partial(reductions.reduce_extreme, "min")),
     "reduce": _reduce,
-    **_each("dot_general dot_general_ext", _summed(reductions.dot_general)),
+    "dot_general": _summed(reductions.dot_general),
     "conv_general_dilated": _summed(reductions.convolution),
-    "scatter-add": _scattering(reductions.scatter_add),
-    "scatter-sub": _scattering(reductions.scatter_subtract),
+    "scatter-add": _scattering(scatters.scatter_add),
+    "scatter-sub": _scattering(scatters.scatter_subtract),
     "cumsum": _replaced(reductions.cumsum),
     "reduce_window_sum": _replaced(reductions.window_sum),
     "reduce_window": _reduce_window,
     "select_and_scatter_add": _pooling_gradient,
     **_each("psum psum_invariant", _psum),
     "reduce_scatter": _psum_scatter,
-    **_each(
-        "reduce_prod cumprod scatter-mul",
-        _refused("a product depends on its order; multiply in a fixed one, as with `scan`"),
-    ),
+    **_each("reduce_prod cumprod scatter-mul", _refused(_PRODUCT)),
+    **_each("cummax max pmax reduce_window_max", _selecting(lowest=False)),
+    **_each("cummin min pmin reduce_window_min", _selecting(lowest=True)),
+    "scatter-max": _selecting(False, _scatter_keys),
+    "scatter-min": _selecting(True, _scatter_keys),
     # Element-wise arithmetic.
-    **_each("add add_any sub convert_element_type complex", _adding),
+    **_each("add add_any ceil floor nextafter reduce_precision round sub", _adding),
+    **_each("convert_element_type iota", _converting),
+    "clamp": nesting.composed(lambda low, x, high: lax.min(lax.max(low, x), high)),
+    "pow": _of_reals(_power),
     "mul": _multiplying,
     "div": _of_reals(elementwise.divide),
     **_each("abs sign", _magnitude),
     **_each("fma integer_pow rem sqrt square", _rounding),
-    "fmuladd": _composed(lambda a, b, c, **_: a * b + c),
+    "fmuladd": nesting.composed(lambda a, b, c, **_: a * b + c),
+    "polynomial": nesting.composed(elementwise.horner),
     "one_minus_square": _formula(lambda x: (1 - x) * (1 + x)),
     "rsqrt": _formula(lambda x: 1 / lax.sqrt(x)),
     "logistic": _formula(lambda x: 1 / (1 + lax.exp(-x))),
     "atan": _formula(lambda x: lax.atan2(x, lax.full_like(x, 1))),
-    **_each(
-        "atan2 cbrt cos erf exp expm1 log log1p pow sin tan tanh", _of_reals(elementwise.alone)
-    ),
+    **_each("atan2 cbrt cos erf exp expm1 log log1p sin tan tanh", _of_reals(elementwise.alone)),
     **_each(
         """acos acosh acospi asin asinh asinpi atan2pi atanh atanpi bessel_i0e bessel_i1e cosh cospi
         digamma erf_inv erfc exp2 exp2m1 lgamma log2 log2p1 sinh sinpi tanpi""",
@@ -290,27 +378,43 @@ RULES: dict[str, Rule] = {
     # The rest round nothing. They select, compare or move their elements.
     **_each("broadcast_in_dim copy name neg reshape rev squeeze transpose", _rearranging),
     **_each(
-        """addupdate all_gather all_gather_invariant all_to_all argmax argmin bitcast_convert_type
-        ceil clamp concatenate conj cummax cummin device_put dynamic_slice dynamic_update_slice
-        empty empty2 eq eq_to floor freeze gather ge get gt imag iota is_finite layout_constraint
-        le le_to lt lt_to max min ne new_ref nextafter optimization_barrier pad pbroadcast pmax
-        pmin ppermute pvary ragged_all_to_all real reduce_precision reduce_window_max
-        reduce_window_min reshard round scatter scatter-max scatter-min select_and_gather_add
-        select_n sharding_constraint slice split stack stage stop_gradient swap tile top_k unstack
+        """concatenate dynamic_slice dynamic_update_slice gather pad slice split stack tile
+        unstack""",
+        _moving,
+    ),
+    **_each(
+        """all_gather all_gather_invariant all_to_all argmax argmin bitcast_convert_type complex
+        conj device_put empty empty2 eq eq_to freeze ge get gt imag is_finite layout_constraint le
+        le_to lt lt_to ne new_ref optimization_barrier pbroadcast ppermute pvary ragged_all_to_all
+        real reshard select_and_gather_add select_n sharding_constraint stage stop_gradient top_k
         zeros_like jaxreduce_broadcast jaxreduce_contraction jaxreduce_exponentials
-        jaxreduce_look_up jaxreduce_quantiles jaxreduce_records jaxreduce_running_sums
-        jaxreduce_stored jaxreduce_view""",
+        jaxreduce_leaves jaxreduce_look_up jaxreduce_needs_kernels jaxreduce_quantiles
+        jaxreduce_records jaxreduce_running_sums jaxreduce_settle jaxreduce_stored
+        jaxreduce_view""",
         _unchanged,
     ),
     **_each(" ".join([*Reduction.by_name, "jaxreduce_segment"]), _our_reduction),
 }
 
 
+def _computes_with_floats(jaxpr: Any) -> bool:
+    return any(
+        any(
+            dtypes.is_inexact(getattr(name.aval, "dtype", dtypes.BOOL)) for name in equation.outvars
+        )
+        or any(map(_computes_with_floats, _compat.jaxprs_in(equation)))
+        for equation in jaxpr.eqns
+    )
+
+
 def rule_for(step: Step) -> Rule:
     if step.name in STRUCTURAL:
         return STRUCTURAL[step.name]
-    if not step.has_floats or not step.equation.outvars:
+    if step.name.startswith("jr.") or not step.equation.outvars:
         return _unchanged
+    if not step.has_floats:
+        hides = any(map(_computes_with_floats, _compat.jaxprs_in(step.equation)))
+        return _refused("we cannot rewrite the floats inside it") if hides else _unchanged
     if step.is_unreduced:
         return _refused("XLA adds up the parts of an unreduced array")
     return RULES.get(step.name, _refused("we cannot vouch for its bits"))

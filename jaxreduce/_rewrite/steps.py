@@ -8,18 +8,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import Array
 from jax.extend import core, source_info_util
 
 from jaxreduce import _compat
 from jaxreduce._kernels import dtypes
 from jaxreduce._lowering import specs
-from jaxreduce._rewrite.elementwise import opaque
+from jaxreduce._primitives.stored import opaque
+from jaxreduce._rewrite import einsums
 
 _LIBRARIES = (
     *map(sysconfig.get_path, ("purelib", "stdlib")),
     *(str(Path(f).parent) for f in (jax.__file__, _compat.__file__)),
 )
+
+
+Rule = Callable[["Step"], Any]
 
 
 class Refusal(Exception):
@@ -52,9 +57,11 @@ class Note(NamedTuple):
 
 @dataclasses.dataclass
 class Walk:
-    rule_for: Callable[["Step"], Callable[["Step"], Any]]
+    rule_for: Callable[["Step"], Rule]
     allow: frozenset[str]
+    partitioned: bool  # XLA may spread the program over devices
     notes: list[Note] = dataclasses.field(default_factory=list)
+    zeros: dict[int, Array] = dataclasses.field(default_factory=dict)  # arrays of +0, by identity
 
     def run(self, jaxpr: Any, values: Sequence[Any], within: tuple[Any, ...] = ()) -> list[Any]:
         constants, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
@@ -64,6 +71,9 @@ class Walk:
         def read(name: Any) -> Any:
             return opaque(name.val) if isinstance(name, core.Literal) else known[name]
 
+        for equation in einsums.of_many_operands(jaxpr):
+            outcome = "let through" if "einsum" in self.allow else "refused"
+            self.notes.append(Note(outcome, "einsum", einsums.REASON, (equation, *within)))
         for equation in jaxpr.eqns:
             origin = equation.source_info
             scope = source_info_util.current_name_stack() + origin.name_stack
@@ -73,6 +83,8 @@ class Walk:
             ):
                 step = Step(self, equation, [*map(read, equation.invars)], (equation, *within))
                 found = self._apply(step)
+            if self._makes_zeros(step) and not isinstance(found, LocalSum):
+                self.zeros[id(found)] = found
             known.update(
                 zip(equation.outvars, found if step.has_many_results else [found], strict=True)
             )
@@ -82,6 +94,13 @@ class Walk:
         self, jaxpr: Any, values: Sequence[Any], within: tuple[Any, ...] = ()
     ) -> list[Array]:
         return _arrays(self.run(jaxpr, values, within))
+
+    def _makes_zeros(self, step: "Step") -> bool:
+        if step.name not in ("broadcast_in_dim", "convert_element_type", "pvary", "reshape"):
+            return False
+        if isinstance(source := step.equation.invars[0], core.Literal):
+            return not any(np.asarray(source.val).tobytes())
+        return id(step.operands[0]) in self.zeros
 
     def _apply(self, step: "Step") -> Any:
         try:
@@ -163,6 +182,10 @@ class Step:
 
     def run_to_arrays(self, jaxpr: Any, values: Sequence[Any]) -> list[Array]:
         return self.walk.run_to_arrays(jaxpr, values, self.within)
+
+    def compose(self, function: Callable[..., Any], *values: Any) -> list[Any]:
+        """The flat results of `function`, rewritten."""
+        return self.run(jax.make_jaxpr(function)(*values), values)
 
     def rewritten_params(self) -> dict[str, Any]:
         """Each program among them, rewritten with the same signature."""

@@ -1,4 +1,4 @@
-"""On a platform without our kernels, XLA's operations stand in, with one warning."""
+"""A platform without our kernels is an error. On request, XLA stands in, with one warning."""
 
 import contextlib
 import types
@@ -18,11 +18,39 @@ from jaxreduce._kernels import backend
 WHERE = data.mask((6, 5)) | np.eye(6, 5, dtype=bool)
 
 
+@pytest.fixture(autouse=True)
+def _stand_ins_allowed(monkeypatch):
+    monkeypatch.setenv("JAXREDUCE_FALLBACK", "1")
+
+
+@pytest.mark.parametrize(
+    ("platform", "remedy"), [("tpu", "Run on a CPU"), ("cuda", "JAXREDUCE_CUDA=ON")]
+)
+@pytest.mark.parametrize("name", ["sum", "matmul", "segment_sum", "cumsum", "global_norm"])
+def test_by_default_it_is_an_error(monkeypatch, platform, remedy, name):
+    monkeypatch.setattr(backend, "platforms", {"cpu"})
+    monkeypatch.delenv("JAXREDUCE_FALLBACK")
+    traced = jax.jit(lambda x: catalogue.BY_NAME[name](x)).trace(data.normal((3, 4)))
+    with pytest.raises(NotImplementedError, match=f"{remedy}.*JAX_PLATFORMS=cpu.*FALLBACK=1"):
+        traced.lower(lowering_platforms=(platform,))
+
+
+@pytest.mark.parametrize("function", [jnp.sum, lambda x: jax.new_ref(x)[...].sum()])
+@pytest.mark.filterwarnings("ignore::jaxreduce.FallbackWarning")
+def test_reproducible_never_takes_stand_ins(function):
+    traced = jax.jit(jr.reproducible(function)).trace(np.ones(3))
+    with pytest.raises(NotImplementedError, match="reproducible needs our kernels"):
+        traced.lower(lowering_platforms=("tpu",))
+
+
 def everything(x):
     cases = [case for case in catalogue.CASES if case.takes_complex or x.dtype.kind != "c"]
     cases = [c for c in cases if c.has_stand_in and (c.name, x.dtype) != ("ptp", np.dtype(bool))]
     found = {str(case): case(x, 0, WHERE) for case in cases}
     found |= {f"{f.__name__} initial": f(x, 1, initial=2) for f in (jr.sum, jr.max, jr.nanmin)}
+    if x.dtype.kind != "c":
+        found["weighted"] = jr.quantile(x, 0.45, 0, weights=np.arange(6), method="inverted_cdf")
+    found["traced ddof"] = jr.var(x, ddof=jnp.int32(2) * (x.real[0, 0] == x.real[0, 0]))
     found["empty segments"] = [f(x, np.arange(6) * 2, 3) for f in (jr.segment_sum, jr.segment_mean)]
     return found
 

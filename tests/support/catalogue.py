@@ -303,7 +303,6 @@ CASES = [
         dot,
         lambda x, axis: (([x], [np.broadcast_to(weights(x, axis), x.shape)]), {}),
         rival=lambda a, b: jnp.vdot(*a, *b),
-        has_stand_in=False,
     ),
     Case(
         "map_reduce",

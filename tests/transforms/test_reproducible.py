@@ -1,6 +1,7 @@
 """What `reproducible` replaces, what it refuses, and how it composes."""
 
 import json
+import os
 import re
 
 import catalogue
@@ -236,13 +237,14 @@ def test_the_report(capsys):
     ]
 
 
-def test_random_programs_give_a_row_the_same_bits_in_any_batch():
+@pytest.mark.parametrize("first", [0, 1])
+def test_random_programs(first):
     """With XLA's optimisations on, as users have them. The plain programs show that it can fail."""
-    ours, plain = json.loads(
-        processes.run("import random_programs; random_programs.main()", XLA_FLAGS="")
-    )
-    assert ours == []
-    assert plain
+    seeds = range(first, 1200, 2 if os.environ.get("JAXREDUCE_LONG_TESTS") else 82)
+    code = f"import random_programs; random_programs.main({seeds})"
+    faults, plain_fails = json.loads(processes.run(code, XLA_FLAGS="", JAX_NUM_CPU_DEVICES="4"))
+    assert faults == []
+    assert plain_fails
 
 
 def test_functions_have_the_same_bits_in_every_shape():

@@ -249,3 +249,12 @@ def test_tree_vdot(kernels, dtype):
     b = jax.tree.map(lambda v: np.full_like(v, 0.3), a)
     assert_rounded(jr.tree_vdot(a, b), [oracle.exact_dot(x, np.full_like(x, 0.3))])
     assert_same_bits(jr.tree_vdot([1j, 2], [3, 1 + 1j]), np.complex128(2 - 1j))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_global_norm_is_exact(kernels, dtype):
+    leaves = [data.normal((70, 3), dtype), data.normal((), dtype, 1), data.normal(2000, dtype, 2)]
+    tie = np.array([2, 1, 2], dtype) * np.array(2.0 ** -(jnp.finfo(dtype).nmant + 1), dtype)
+    for each in (leaves, [data.full_range(50, dtype), leaves[1]], [tie[:1], tie[1:]]):
+        true = oracle.exact_l2_norm(np.concatenate([x.ravel() for x in each]))
+        oracle.assert_rounded(jr.global_norm(each, dtype=dtype), [true])

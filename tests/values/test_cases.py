@@ -87,7 +87,11 @@ CASES = {
     "widened weights": (lambda: jr.vecdot(f32([TINY]), np.ones(1, complex)).real, TINY, 0),
     "subnormal leaves": (lambda: jr.global_norm([f32([2**-149] * 2)] * 50), 10 * 2**-149, 0),
     "float64 ones": (lambda: jr.global_norm([np.full(2, 5e-324)] * 50), 10 * 5e-324, 0),
-    "traced ddof": (lambda: jax.jit(lambda d: jr.var(f32([-2e19, 2e19]), ddof=d))(-2), 2e38, 2),
+    "traced ddof": (
+        lambda: jax.jit(lambda d: jr.var(f32([-2e19, 2e19]), ddof=d))(-2),
+        float(f32(2e19)) ** 2 / 2,
+        0,
+    ),
     "float16 traced ddof": (
         lambda: jax.jit(lambda d: jr.var(f16([-300, 300]), ddof=d))(-2),
         45e3,

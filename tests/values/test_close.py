@@ -280,12 +280,34 @@ def softmax_case(dtype, axis):
     return x, logs, [to_fraction(mpmath.exp(mpmath.mpf(v.numerator) / v.denominator)) for v in logs]
 
 
+@functools.cache
+def logits_of_every_scale(dtype):
+    """Rows of 5 whose centres and spreads go from tiny to the edge of underflow, of both signs."""
+    rng, reach = data.generator(), -np.log(float(jnp.finfo(dtype).tiny)) - 3
+    spread = np.concatenate([np.geomspace(1e-3, reach, 100), rng.uniform(0, reach, 200)])[:, None]
+    top = rng.choice([-1, 1], (300, 1)) * reach * 2.0 ** rng.uniform(-9, 2, (300, 1))
+    x = (top - spread * rng.uniform(0, 1, (300, 5)) * (np.arange(5) > 0)).astype(dtype)
+    powers = [[mpmath.exp(v) for v in row] for row in x.astype(float).tolist()]
+    return x, [to_fraction(p / mpmath.fsum(row)) for row in powers for p in row]
+
+
+@every_float
+def test_the_bound_of_softmax_holds_at_every_scale(kernels, dtype):
+    x, probabilities = logits_of_every_scale(dtype)
+    ids, labels = np.arange(x.size) // 5, np.zeros(len(x), int)
+    for found in (jr.softmax(x), jr.softmax(x.T, 0).T, jr.segment_softmax(x.ravel(), ids)):
+        assert_within(found.ravel(), probabilities, 4 if dtype.itemsize >= 4 else 1)
+    gradient = jax.grad(lambda x: jr.cross_entropy(x, labels).sum())(x)
+    others = [p for at, p in enumerate(probabilities) if at % 5]
+    assert_within(gradient[:, 1:].ravel(), others, 6)
+
+
 @every_float
 @pytest.mark.parametrize("axis", [0, 1])
 def test_softmaxes(kernels, dtype, axis):
     x, logs, probabilities = softmax_case(dtype, axis)
     assert_within(np.moveaxis(jr.log_softmax(x, axis), axis, 1).ravel(), logs, 3)
-    assert_within(np.moveaxis(jr.softmax(x, axis), axis, 1).ravel(), probabilities, 6)
+    assert_within(np.moveaxis(jr.softmax(x, axis), axis, 1).ravel(), probabilities, 4)
     classes = x.shape[axis]
     labels = np.arange(x.shape[1 - axis]) * 7 % classes
     losses = [-logs[row * classes + label] for row, label in enumerate(labels)]

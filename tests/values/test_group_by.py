@@ -152,3 +152,10 @@ def test_bincount_as_in_jax():
 def test_bad_input(options, message):
     with pytest.raises(ValueError, match=message):
         jr.segment_sum(np.ones((4, 3), np.int32), np.zeros(4, int), 2, **options)
+
+
+@pytest.mark.parametrize("function", [jr.segment_mean, jr.segment_min, jr.segment_max])
+def test_a_segment_of_skipped_elements_is_nan(function):
+    x, ids = np.float32([np.nan, np.nan, 1]), np.int32([0, 0, 1])
+    np.testing.assert_array_equal(function(x, ids, skip_nan=True), [np.nan, 1])
+    np.testing.assert_array_equal(function(x, ids, skip_nan=True, fill_value=0), [0, 1])

@@ -247,7 +247,8 @@ def test_flax_layers_take_them():
             lambda v: whole_numbers(v.shape, 1), layer.init(jax.random.key(0), x)
         )
         np.testing.assert_array_equal(ours.apply(weights, x), layer.apply(weights, x))
-        assert programs.kernel_calls(programs.compiled(ours.apply, weights, x)) == 1
+        ways = 1 if option == "dot_general" else 2  # padding is masked if a weight is not finite
+        assert programs.kernel_calls(programs.compiled(ours.apply, weights, x)) == ways
 
 
 def test_weights_and_patches_are_not_copied(cpu):
@@ -275,3 +276,26 @@ def test_bad_shapes_get_the_errors_of_jax(call):
     with pytest.raises(expected.type) as found:
         call(jr)
     assert str(found.value).splitlines()[0] == str(expected.value).splitlines()[0]
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_padding_and_dilation_add_no_terms(kernels, dtype):
+    x, w = np.array([[[1, 2, 3]]], dtype), np.array([[[1, np.inf]]], dtype)
+
+    def run(x, w, spacing=1):
+        return jr.conv_general_dilated(x, w, (1,), [(0, 1)], (spacing,))
+
+    assert run(x, w).ravel().tolist() == [np.inf, np.inf, 3]
+    assert run(x, w, 2).ravel().tolist() == [1, np.inf, 2, np.inf, 3]
+    _, pull_back = jax.vjp(run, x, w)
+    in_x, in_w = pull_back(np.array([[[1, 1, np.inf]]], dtype))
+    assert (in_x.ravel().tolist(), in_w.ravel().tolist()) == ([1, np.inf, np.inf], [np.inf, 5])
+
+
+@pytest.mark.parametrize(
+    ("stride", "size", "message"),
+    [(-1, 2, "`window_strides`"), (0, 2, "`window_strides`"), (1, 0, "empty filter")],
+)
+def test_a_convolution_that_jax_refuses(stride, size, message):
+    with pytest.raises(ValueError, match=message):
+        jr.conv_general_dilated(jnp.ones((1, 1, 4)), jnp.ones((1, 1, size)), (stride,), "VALID")

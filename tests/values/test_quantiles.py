@@ -170,3 +170,58 @@ def test_vmap_over_q(axes):
 def test_bad_input(options, error, message):
     with pytest.raises(error, match=message):
         jr.quantile(**{"a": np.ones(3), "q": 0.5} | options)
+
+
+def by_weight(x, q, weights):
+    return jr.quantile(np.float32(x), q, weights=weights, method="inverted_cdf")
+
+
+@pytest.mark.parametrize(
+    ("x", "q", "weights", "right"),
+    [
+        ([1, 5, 7], 0, np.float32([1e-20, 1, 1e20]), 1),
+        ([1, 5, 7], 1, np.float32([1, 1, 1e-7]), 7),
+        ([1, 5, 7], 0.5, np.float32([1e20, 1, 1e20]), 5),
+        ([1, 5, 7], 0.5, np.array([1.5e308, 1e-300, 1.5e308]), 5),
+        ([1, 5, 7], 0.7, np.array([5e-324, 5e-324, 1e-323]), 7),
+        (range(50), 0.1, np.full(50, 0.02, np.float32), 4),
+        (range(50), 0.1, np.full(50, 0.02), 4),
+        (range(50), np.float32(0.1), np.full(50, 0.02), 4),
+        ([1, 5], 0.5, np.int32([20000000, 20000001]), 5),
+        ([1, 5], 0.5, np.int64([2**60, 2**60 + 1]), 5),
+        ([1, 5], 0.5, np.array([False, True]), 5),
+    ],
+)
+def test_cumulative_weights_are_exact(kernels, x, q, weights, right):
+    assert by_weight(x, q, weights) == right
+
+
+def test_equal_weights_give_what_no_weights_give():
+    x, q = data.normal(30), np.arange(61) / 60
+    for given in (q, np.float32(q)):
+        expected = jr.quantile(x, given, method="inverted_cdf")
+        np.testing.assert_array_equal(by_weight(x, given, np.full(30, 0.3, np.float32)), expected)
+
+
+def test_weights_under_strict_promotion():
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        assert by_weight([1, 5, 7], [0.1, 0.9], np.float32([1, 1, 1])).tolist() == [1, 7]
+
+
+def test_a_q_that_several_elements_round_to_is_not_moved():
+    assert jr.quantile(np.float32(np.arange(4000) >= 2000), np.float16(0.5)) == 0.5
+    x = np.float32(np.arange(2**23 + 4) >= 6291459)
+    assert jax.jit(jr.quantile)(x, 0.75) == 0.25
+
+
+def test_the_derivative_in_q():
+    in_q = jax.grad(jr.quantile, 1)
+    assert [in_q(np.float32([0, 1, 2]), q) for q in (0.0, 0.5, 1.0, 1.5)] == [2, 2, 2, 0]
+    x = np.float32([1, 2, 4, 8])
+    assert jax.grad(in_q)(x, 0.4).tolist() == [0, -3, 3, 0]
+    assert jax.jacfwd(jax.grad(jr.quantile), 1)(x, 0.4).tolist() == [0, -3, 3, 0]
+
+
+def test_a_known_q_is_checked():
+    with pytest.raises(ValueError, match="`q` is 50.* from 0 to 1"):
+        jr.quantile(jnp.arange(4.0), jnp.float32(50))

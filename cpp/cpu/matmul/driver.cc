@@ -174,7 +174,7 @@ void run_contraction(const Contraction& contraction, const Kernel& kernel,
   const StateExchange& exchange = dots.exchange;
   const int64_t outputs = dots.plan.kept.count;
   const ProductShape shape(dots, threads.size());
-  if (!shape.suits_tiles() || !wants_every_estimate(dots, kernel))
+  if (dots.operands[kMask].data || !shape.suits_tiles() || !wants_every_estimate(dots, kernel))
     return run(dots, kernel, *set.staging, threads);
 
   counters.calls.fetch_add(1, std::memory_order_relaxed);

@@ -1,0 +1,144 @@
+"""For our kernels whose last bits depend on the order, formulas that are as accurate and repeat.
+
+Each takes a function that binds the primitive again, the call and the operands, and gives outputs.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxreduce._kernels import dtypes
+from jaxreduce._kernels.call import Call, Operands, Outputs
+from jaxreduce._kernels.catalogue import find
+from jaxreduce._lowering.bits import as_doubles
+from jaxreduce._primitives import linear, norms
+from jaxreduce._primitives.elementwise import (
+    exponent_of,
+    keep,
+    ldexp,
+    power_of_two,
+    same,
+    scaled,
+    split,
+    widen,
+)
+from jaxreduce._primitives.extremes import real_extreme
+from jaxreduce._primitives.groups import Along
+from jaxreduce._primitives.softmax import lost_in_shifting
+
+Rebind = Callable[[Call, Array], Outputs]  # with another call and another first operand
+# ln 2 in two parts. The first has so few digits that its products with exponents are exact.
+LN2_HEAD = 710 / 1024
+LN2_TAIL = -2.1219444005469058e-4
+
+
+def _groups(call: Call, operands: Operands[Array]) -> Along:
+    return Along(call.axes, operands.mask, call.skip_nan, call.devices)
+
+
+def _hypot(a: Array, b: Array) -> Array:
+    pair, kernel = jnp.stack([a, b]), find("l2_norm", a.dtype)
+    return norms.norm(Along((0,)), pair, kernel=kernel, degree=2, dtype=a.dtype)["value"][0]
+
+
+def _greatest(groups: Along, x: Array) -> Array:
+    return real_extreme(groups, x, jnp.full((1,) * x.ndim, -np.inf, x.dtype), lowest=False)
+
+
+def _exact_instead(rebind: Rebind, call: Call, values: list[Array]) -> Outputs:
+    operation = call.kernel.operation.removeprefix("cascade_")
+    return rebind(call._replace(kernel=find(operation, call.kernel.term_dtype)), values[0])
+
+
+def _complex_variance(rebind: Rebind, call: Call, values: list[Array]) -> Outputs:
+    """From those of the two parts."""
+    z, root = values[0], call.kernel.root
+    kernel = find(f"exact_{call.kernel.operation}", dtypes.FLOAT64)
+    outputs = dict.fromkeys(kernel.outputs, dtypes.FLOAT64)
+    a, b = (
+        rebind(call._replace(kernel=kernel).giving(**outputs), as_doubles(part))
+        for part in (z.real, z.imag)
+    )
+    join = _hypot if root else lambda a, b: linear.total(jnp.stack([a, b]), (0,))[0]
+    found = {name: lax.complex(a[name], b[name]) for name in ("mean", "residual")}
+    value = join(a["value"], b["value"])
+    if z.dtype == np.complex64:
+        return found | {"degrees": a["degrees"]} | _in_a_unit(value)
+    a["unit"], b["unit"] = (keep(v["scaled"] != 0, v["unit"], 2.0**-1000) for v in (a, b))
+    unit = jnp.maximum(a["unit"], b["unit"])
+    size = join(*(v["scaled"] * (v["unit"] / unit) for v in (a, b)))
+    return found | {"value": value, "degrees": a["degrees"], "scaled": size, "unit": unit}
+
+
+def _in_a_unit(value: Array) -> Outputs:
+    """A double, as the outputs of a float32 kernel."""
+    unit = power_of_two(jnp.clip(exponent_of(value), -120, 120))
+    return {"value": value, "scaled": value / unit, "unit": unit}
+
+
+def _norm(rebind: Rebind, call: Call, values: list[Array]) -> Outputs:
+    """The sum of magnitudes, or the root of that of their cubes, from doubles."""
+    operands = call.operands(values)
+    groups, x = _groups(call, operands), operands.x
+    parts = [
+        as_doubles(part) for part in ((x.real, x.imag) if dtypes.is_complex(x.dtype) else (x,))
+    ]
+    parts = [keep(groups.mask, part) for part in parts]
+    top = _greatest(groups, exponent_of(lax.complex(parts[0], parts[-1])))
+    unit = power_of_two(jnp.maximum(top, -1022))
+    parts = [scaled(part, 1 / unit) for part in parts]
+    size = _hypot(*parts) if parts[1:] else abs(parts[0])
+    total = groups.total(size * size * size if call.kernel.root else size)
+    if call.kernel.root:  # one step of Newton's mends XLA's root
+        root = jnp.cbrt(total)
+        ordinary = (total > 0) & (total < np.inf)
+        total = root + keep(ordinary, (total / (root * root) - root) / 3)
+    value = linear.dot(total, unit, (), dtypes.FLOAT64)
+    if dtypes.real_of(call.dtype).itemsize < 8:
+        return _in_a_unit(value)
+    return {"value": value, "scaled": total, "unit": unit}
+
+
+def _weighted_logsumexp(rebind: Rebind, call: Call, values: list[Array]) -> Outputs:
+    """Each term is a mantissa and a power of two, so none leaves the range."""
+    operands = call.operands(values)
+    x, b = jnp.broadcast_arrays(*(widen(v, call.kernel.term_dtype) for v in values[:2]))
+    groups = _groups(call, operands).only(~same(b, jnp.zeros_like(b)))
+    x = jnp.broadcast_to(x, Operands(x, groups.mask).shape())
+    peak, ordinary = _greatest(groups, x), jnp.isfinite(x) & jnp.isfinite(b)
+    shift = keep(jnp.isfinite(peak), peak)
+    drop = jnp.clip(keep(ordinary, x - shift), -4000, 0)
+    halvings, (mantissa, exponent) = jnp.round(drop * (1 / math.log(2))), split(b)
+    rest = (drop - halvings * LN2_HEAD) - halvings * LN2_TAIL + lost_in_shifting(x, shift, ordinary)
+    mantissa, excess = split(mantissa)  # of a subnormal
+    exponent += excess + halvings
+    top = _greatest(groups.only(ordinary), exponent)
+    top = keep(jnp.isfinite(top), top)
+    unusual = mantissa * jnp.exp(keep(~jnp.isfinite(x), x))
+    terms = jnp.where(ordinary, ldexp(mantissa * jnp.exp(rest), exponent - top), unusual)
+    size, excess = split(groups.total(terms, groups.mask))
+    top += keep(jnp.isfinite(size) & (size != 0), excess)
+    pieces = [shift, top * LN2_HEAD, top * LN2_TAIL, jnp.log(abs(size))]
+    value, log_sum = (linear.total(jnp.stack(each), (0,))[0] for each in (pieces, pieces[1:]))
+    return {"value": value, "peak": peak, "scaled_sum": size, "log_sum": log_sum, "exponent": top}
+
+
+FORMULAS: dict[str, Callable[[Rebind, Call, list[Array]], Outputs]] = {
+    **dict.fromkeys(["cascade_sum", "cascade_mean"], _exact_instead),
+    **dict.fromkeys(["var", "std"], _complex_variance),
+    **dict.fromkeys(["l1_norm", "l3_norm"], _norm),
+    "weighted_logsumexp": _weighted_logsumexp,
+}
+
+
+def narrowed(x: Any, dtype: Any) -> Array:
+    """A kernel converts, since the result may be subnormal."""
+    if dtypes.is_complex(x.dtype):
+        return lax.complex(*(narrowed(part, dtypes.real_of(dtype)) for part in (x.real, x.imag)))
+    if x.dtype == dtype:
+        return x
+    return linear.sum_p(linear.sum_call((), x.dtype).giving(value=dtype), Operands(x))["value"]
