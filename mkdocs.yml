@@ -22,6 +22,7 @@ nav:
       - performance.md
       - sharding.md
       - export.md
+  - CHANGELOG.md
   - faq.md
   - glossary.md
   - architecture.md
