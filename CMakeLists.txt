@@ -3,7 +3,7 @@ project(jaxreduce LANGUAGES CXX)
 
 set(JAXREDUCE_CUDA AUTO CACHE STRING "Whether to build the CUDA kernels: AUTO, ON or OFF")
 option(JAXREDUCE_EMULATOR "Also build the CUDA kernels for the host, to test them there" OFF)
-option(JAXREDUCE_BASELINE_ONLY "Leave out the AVX2 and AVX-512 kernels" OFF)
+set(JAXREDUCE_BUILD_ISAS NATIVE CACHE STRING "The instruction sets to build: NATIVE, ALL or BASELINE")
 option(JAXREDUCE_WERROR "Treat warnings as errors" OFF)
 set(JAXREDUCE_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
 
@@ -29,6 +29,7 @@ find_package(nanobind CONFIG REQUIRED)
 file(READ cpp/core/registry.h registry_header)
 string(REGEX MATCHALL "X\\([a-z_]+\\)" FAMILIES "${registry_header}")
 list(TRANSFORM FAMILIES REPLACE "X\\((.*)\\)" "\\1")
+list(APPEND FAMILIES retired)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cpp/core/registry.h)
 
 # Error-free transformations break if the compiler fuses operations or assumes a rounding mode.
@@ -54,7 +55,7 @@ add_subdirectory(cpp)
 set(LEAST_CUDA_VERSION 12.0)
 set(CUDA_HOST_SOURCES driver.cc geometry.cc module.cc)
 list(TRANSFORM CUDA_HOST_SOURCES PREPEND "${PROJECT_SOURCE_DIR}/cuda/")
-set(CUDA_DEVICE_SOURCES contraction.cu grouping.cu sequences.cu)  # beside those of the families
+set(CUDA_DEVICE_SOURCES grouping.cu matmul.cu sequences.cu)  # beside those of the families
 list(TRANSFORM CUDA_DEVICE_SOURCES PREPEND "${PROJECT_SOURCE_DIR}/cuda/")
 if(NOT JAXREDUCE_CUDA MATCHES "^(AUTO|ON|OFF)$")
   message(FATAL_ERROR "JAXREDUCE_CUDA is '${JAXREDUCE_CUDA}'. Set it to AUTO, ON or OFF.")

@@ -17,7 +17,7 @@ import jaxreduce as jr
 FIVE = [0.05, 0.25, 0.5, 0.75, 0.95]
 
 
-def running_sums(size: int, peers: bool) -> Iterator[Cell]:
+def cumsum(size: int, peers: bool) -> Iterator[Cell]:
     def prepare(layout: str) -> Contest:
         shape, axis = place(layout, size, np.float32)
         x = normal(shape, np.float32)

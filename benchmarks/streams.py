@@ -7,12 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import ON_GPU, Cell, Contest, jitted
+from harness import Cell, Contest, jitted
 from jax import Array, lax
-from reductions import LAYOUTS, normal, place, tolerance
+from reductions import normal
 
 import jaxreduce as jr
-from jaxreduce._kernels import call, catalogue, ffi
 
 
 def _in_place(update: Callable[..., Any], state: Any, *arguments: Array) -> Callable[[], Any]:
@@ -78,28 +77,3 @@ def streams(size: int, peers: bool) -> Iterator[Cell]:
     }
     for label, case in cases.items():
         yield f"map_reduce of {label}, against XLA's fused sum", functools.partial(_mapped, *case)
-
-
-def any_order(size: int, peers: bool) -> Iterator[Cell]:
-    """Beside the kernels of the first FFI format, whose last bits depend on the order."""
-
-    def prepare(name: str, dtype: Any, layout: str) -> Contest:
-        shape, axis = place(layout, size, dtype)
-        arrays = [
-            normal(shape, dtype, 1, 1 - at / 0.7) for at in range(1 + (name == "squared_distance"))
-        ]
-        axes = tuple(np.atleast_1d(axis).tolist())
-        close = call.Call(
-            catalogue.find(name, jnp.dtype(dtype)), axes, (("value", jnp.dtype(dtype)),)
-        )
-        platform = "cuda" if ON_GPU else "cpu"
-        contenders = {
-            "ours": jitted(lambda *v: getattr(jr, name)(*v, axis), *arrays),
-            "one pass": jitted(lambda *v: ffi.reduce(platform, close, call.Operands(*v)), *arrays),
-        }
-        return Contest(arrays[0].nbytes, contenders, contenders["one pass"](), 4 * tolerance(dtype))
-
-    for dtype in ("float32", "float64"):
-        for name in ("var", "squared_distance", "logsumexp"):
-            for layout in LAYOUTS:
-                yield f"{dtype} {name} {layout}", functools.partial(prepare, name, dtype, layout)

@@ -13,11 +13,12 @@ struct ShapesOf {
   static constexpr int kSlots = kBatchBytes / (sizeof(typename R::Input) * R::kOperands);
   // One state leaves room for a full batch of each of two operands, which may be in half precision.
   static constexpr int kDepth = sizeof(typename R::Input) == 4 ? kSlots * R::kOperands : kSlots;
-  static constexpr bool kHasWide =
+  static constexpr bool kHasMultiple =
       !kMergesInPlace<R> && kPacket * sizeof(typename R::State) <= kBundleStateBytes;
 
-  using Narrow = FixedShape<1, kMergesInPlace<R> ? kSlowBatchDepth : kDepth, kPacket>;
-  using Wide = std::conditional_t<kHasWide, FixedShape<kPacket, kSlots / kPacket, kPacket>, Narrow>;
+  using Single = FixedShape<1, kMergesInPlace<R> ? kSlowBatchDepth : kDepth, kPacket>;
+  using Multiple =
+      std::conditional_t<kHasMultiple, FixedShape<kPacket, kSlots / kPacket, kPacket>, Single>;
 };
 
 template <class R, class ShapeType>

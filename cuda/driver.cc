@@ -7,11 +7,13 @@
 namespace jaxreduce::cuda {
 
 JR_FOR_EACH_FAMILY(JR_DECLARE_FAMILY)
+JR_DECLARE_FAMILY(retired)
 
 const Registry& registry() {
   static const Registry filled = [] {
     Registry registry;
     JR_FOR_EACH_FAMILY(JR_ADD_FAMILY)
+    JR_ADD_FAMILY(retired)
     return registry;
   }();
   return filled;
@@ -31,7 +33,7 @@ struct Driver {
     if (!pass.from.data) {
       pass.walk = walk_for(problem, geometry, geometry.batch, kernel.input);
       if (kernel.slow())
-        pass.slow_walk = walk_for(problem, geometry, kernel.slow()->batches.narrow, kernel.input);
+        pass.slow_walk = walk_for(problem, geometry, kernel.slow()->batches.single, kernel.input);
       pass.kept = Locator(problem.plan.kept);
       pass.reduced = Locator(problem.plan.reduced);
     }

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "core/contraction.h"
+#include "core/matmul.h"
 #include "core/records.h"
 #include "core/sequences.h"
 #include "cuda/pass.h"
@@ -14,18 +14,17 @@ namespace jaxreduce::cuda {
 void run(const Problem& problem, const Kernel& kernel, std::span<char> scratch,
          const Tuning& tuning, cudaStream_t stream);
 
-// `scratch` must hold the grouping: see docs/export.md.
+// `scratch` must hold the grouping: see cpp/ffi/README.md.
 void run_segments(const SegmentProblem& problem, const Kernel& kernel, std::span<char> scratch,
                   const Tuning& tuning, cudaStream_t stream);
 
 // Without estimates, this is `run`.
-void run_contraction(const Contraction& contraction, const Kernel& kernel, std::span<char> scratch,
-                     const Tuning& tuning, cudaStream_t stream);
+void run_matmul(const MatmulProblem& matmul, const Kernel& kernel, std::span<char> scratch,
+                const Tuning& tuning, cudaStream_t stream);
 
-// In these, a thread has a record, an element, a piece of a sequence or a quantile to itself.
-void run(const RecordProblem& problem, std::span<char> scratch, cudaStream_t stream);
-void run(const SoftmaxProblem& problem, std::span<char> scratch, cudaStream_t stream);
-void run(const ScanProblem& problem, std::span<char> scratch, cudaStream_t stream);
-void run(const QuantileProblem& problem, std::span<char> scratch, cudaStream_t stream);
+// Each problem of core/records.h and core/sequences.h specialises this. A thread has a record, an
+// element, a piece of a sequence or a quantile to itself.
+template <class Checked>
+void run(const Checked& problem, std::span<char> scratch, cudaStream_t stream);
 
 }  // namespace jaxreduce::cuda

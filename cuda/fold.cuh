@@ -48,12 +48,11 @@ __device__ __forceinline__ OutputTerms terms_of(const Problem& problem, const Pa
             (batches + (1 << walk.lane_bits) - 1) >> walk.lane_bits,
             order ? order + share.begin : nullptr};
   }
-  // A window or a list may name outputs that do not exist. They have no terms.
+  // A page or a list may name outputs that do not exist. They have no terms.
   const StateExchange& exchange = problem.exchange;
   int64_t output = share.result;
   if (problem.stage == Stage::kPartial) {
-    output =
-        exchange.list ? exchange.list[output] : output + exchange.window_start(plan.kept.count);
+    output = exchange.list ? exchange.list[output] : output + exchange.page_start(plan.kept.count);
     if (output < 0 || output >= plan.kept.count) return {};
   }
   return {pass.kept.locate(plan.kept, output, plan.kept.rank), walk.run_length, walk.chunks};

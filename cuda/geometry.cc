@@ -44,17 +44,19 @@ void set_rows(Geometry& g, int64_t columns) {
 Geometry arrange(const Problem& problem, int64_t run, bool along_memory, const BatchShapes& shapes,
                  const Tuning& tuning) {
   const Plan& plan = problem.plan;
-  const BatchShape& wide = shapes.wide;
+  const BatchShape& multiple = shapes.multiple;
   const int64_t columns = plan.kept.last().size;
-  Geometry g{.thread_bits = tuning.thread_bits, .batch = shapes.narrow};
-  if (wide.width > 1 && !along_memory && packets_are_whole(problem, plan.kept, wide.packet)) {
-    g.batch = wide;
+  Geometry g{.thread_bits = tuning.thread_bits, .batch = shapes.single};
+  if (multiple.width > 1 && !along_memory &&
+      packets_are_whole(problem, plan.kept, multiple.packet)) {
+    g.batch = multiple;
     g.packets = Packets::kAcross;
-  } else if (wide.width > 1 && run <= shapes.narrow.depth && columns >= 8 * wide.width) {
-    g.batch = wide;
-    if (packets_are_whole(problem, plan.reduced, wide.packet)) g.packets = Packets::kAlong;
-  } else if (along_memory && has_packets(problem, kFirst, plan.reduced, wide.packet) &&
-             (run >= 4 * wide.packet || packets_are_whole(problem, plan.reduced, wide.packet))) {
+  } else if (multiple.width > 1 && run <= shapes.single.depth && columns >= 8 * multiple.width) {
+    g.batch = multiple;
+    if (packets_are_whole(problem, plan.reduced, multiple.packet)) g.packets = Packets::kAlong;
+  } else if (along_memory && has_packets(problem, kFirst, plan.reduced, multiple.packet) &&
+             (run >= 4 * multiple.packet ||
+              packets_are_whole(problem, plan.reduced, multiple.packet))) {
     g.packets = Packets::kAlong;
   }
   set_rows(g, columns);
@@ -98,11 +100,11 @@ Walk cut_runs(const Problem& problem, const Geometry& geometry, const BatchShape
 Geometry term_geometry(const Problem& problem, int64_t outputs, const BatchShapes& shapes,
                        int64_t max_splits, const Tuning& tuning) {
   const Plan& plan = problem.plan;
-  // A window or a list of the outputs need not consist of whole rows.
-  const bool is_window = outputs != plan.kept.count || problem.exchange.list;
+  // A page or a list of the outputs need not consist of whole rows.
+  const bool is_page = outputs != plan.kept.count || problem.exchange.list;
   Geometry g = arrange(problem, plan.reduced.last().size, plan.innermost_reduced,
-                       {shapes.narrow, is_window ? shapes.narrow : shapes.wide}, tuning);
-  if (is_window) set_rows(g, outputs);
+                       {shapes.single, is_page ? shapes.single : shapes.multiple}, tuning);
+  if (is_page) set_rows(g, outputs);
   const int64_t rows = outputs / g.columns, chunks = cut_runs(problem, g, g.batch).chunks;
 
   // Crews are added while each keeps enough batches, and beyond that while blocks are far too few.

@@ -2,16 +2,16 @@
 //
 //   thread = [ outer bundle | crew | lane | column ]       (bit fields of its index in the block)
 //
-// A bundle is the outputs that one thread works on: one output if it is narrow, and a few from one
-// row of outputs if it is wide. The threads that differ only in crew and lane are a bundle's team.
+// A bundle is the outputs that one thread works on: a single output, or a few from one
+// row of outputs. The threads that differ only in crew and lane are a bundle's team.
 // The innermost reduced axis is cut into chunks. A crew takes a chunk at a time, and each of its
 // lanes loads one batch of it. A packet is four neighbouring elements (two for a reducer of 64-bit
 // terms), which one instruction loads.
 //
-//   short rows    wide bundles, no crews and few lanes, so a warp holds many rows
-//   long rows     narrow bundles, packets along the row, and up to a block of crews
+//   short rows    multi-output bundles, no crews and few lanes, so a warp holds many rows
+//   long rows     single-output bundles, packets along the row, and up to a block of crews
 //   one output    the same, with its chunks split over many blocks
-//   columns       wide bundles, with packets across their outputs; narrow ones if misaligned
+//   columns       multi-output bundles, with packets across their outputs, unless misaligned
 //   interleaved   crews take different runs of the innermost axis
 #pragma once
 
@@ -38,10 +38,10 @@ struct FixedShape {
   JR_INLINE static constexpr int slot(int output, int term) { return term * kWidth + output; }
 };
 
-// A kernel is compiled for both. `wide` is `narrow` again where the states are too large.
+// A kernel is compiled for both. `multiple` is `single` again where the states are too large.
 struct BatchShapes {
-  BatchShape narrow;
-  BatchShape wide;
+  BatchShape single;
+  BatchShape multiple;
 };
 
 enum class Packets {

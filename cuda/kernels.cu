@@ -17,7 +17,7 @@ cudaError_t launch(const Problem& problem, const Pass& pass, int blocks, cudaStr
   if constexpr (kHasSparseKernel<R>) {
     if (pass.group > 1) return cudaLaunchKernelEx(&config, sparse_kernel<R>, problem, pass);
   }
-  if constexpr (ShapesOf<R>::kHasWide) {
+  if constexpr (ShapesOf<R>::kHasMultiple) {
     if (pass.geometry.batch.width > 1)
       return cudaLaunchKernelEx(&config, reduce_kernel<R, true>, problem, pass);
   }
@@ -26,10 +26,10 @@ cudaError_t launch(const Problem& problem, const Pass& pass, int blocks, cudaStr
 
 template <class R>
 struct Compiled {
-  using Narrow = typename ShapesOf<R>::Narrow;
-  static_assert(IsReducer<R, Block<Batch<R, Narrow>>>);
-  static constexpr Kernel kValue = {signature_of<R, Compiled>(),
-                                    {Narrow::kValue, ShapesOf<R>::Wide::kValue},
+  using Single = typename ShapesOf<R>::Single;
+  static_assert(IsReducer<R, Block<Batch<R, Single>>>);
+  static constexpr Kernel kValue = {info_of<R, Compiled>(),
+                                    {Single::kValue, ShapesOf<R>::Multiple::kValue},
                                     kHasSparseKernel<R>,
                                     launch<R>};
 };

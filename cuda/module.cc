@@ -49,19 +49,18 @@ class Backend {
 
   const Registry& registry() const { return cuda::registry(); }
 
-  void run(const Problem& problem, const Signature& reducer) const {
+  void run(const Problem& problem, const ReducerInfo& reducer) const {
     cuda::run(problem, static_cast<const Kernel&>(reducer), scratch_, current_tuning(), stream_);
   }
 
-  void run(const SegmentProblem& problem, const Signature& reducer) const {
+  void run(const SegmentProblem& problem, const ReducerInfo& reducer) const {
     require(reducer.operands == 1 || problem.columns.options.complex == Complex::kAsPair,
             "this reduction has a segment form on the CPU alone");
     run_segments(problem, static_cast<const Kernel&>(reducer), scratch_, current_tuning(), stream_);
   }
 
-  void run(const Contraction& contraction, const Signature& reducer) const {
-    run_contraction(contraction, static_cast<const Kernel&>(reducer), scratch_, current_tuning(),
-                    stream_);
+  void run(const MatmulProblem& matmul, const ReducerInfo& reducer) const {
+    run_matmul(matmul, static_cast<const Kernel&>(reducer), scratch_, current_tuning(), stream_);
   }
 
   template <class Checked>

@@ -47,7 +47,7 @@ struct Pass {
   Locator reduced = {};
 };
 
-struct Kernel : Signature {
+struct Kernel : ReducerInfo {
   BatchShapes batches;
   bool has_sparse_kernel;
   // Enqueues the pass. It neither allocates nor waits.

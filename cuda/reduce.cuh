@@ -1,5 +1,5 @@
-// The kernel, for narrow bundles and for wide ones. See geometry.h for who does what, and driver.cc
-// for the passes of a call.
+// The kernel, for single-output bundles and for multi-output ones. See geometry.h for who does
+// what, and driver.cc for the passes of a call.
 #pragma once
 
 #include "cuda/fold.cuh"
@@ -98,7 +98,7 @@ __device__ __forceinline__ void run_slowly(const Problem& problem, const Pass& p
   if (!all && share.outputs > 0) share.outputs = is_marked(problem.results[0], share.result);
   // This barrier also lets a whole team see the mark before its leader replaces it.
   if (__syncthreads_or(share.outputs))
-    run_bundle<R, typename ShapesOf<R>::Narrow>(problem, pass, walk, share);
+    run_bundle<R, typename ShapesOf<R>::Single>(problem, pass, walk, share);
 }
 
 // It is a call, and the kernel's last act, so it takes no registers from the fast path.
@@ -126,10 +126,11 @@ __device__ __forceinline__ void redo_if_marked(const Problem& problem, const Pas
   }
 }
 
-template <class R, bool kWide>
+template <class R, bool kMultiple>
 __global__ void __launch_bounds__(kMaxThreads, kBlocksPerMultiprocessor)
     reduce_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Pass pass) {
-  using Shape = std::conditional_t<kWide, typename ShapesOf<R>::Wide, typename ShapesOf<R>::Narrow>;
+  using Shape =
+      std::conditional_t<kMultiple, typename ShapesOf<R>::Multiple, typename ShapesOf<R>::Single>;
   bool marked = false;
   for_each_bundle(pass, Shape::kWidth, [&](const Bundle& bundle) JR_LAMBDA {
     const Share share = share_of(problem, pass, bundle);

@@ -3,14 +3,14 @@
 
 #include "cuda/driver.h"
 #include "cuda/flat.cuh"
-#include "reducers/quantile.h"
-#include "reducers/scan_pieces.h"
+#include "sequences/cumsum.h"
+#include "sequences/quantile.h"
 
 namespace jaxreduce::cuda {
 namespace {
 
 // Enough threads to fill a card, and the fewest steps that are worth one.
-constexpr int64_t kWantedStrands = 1 << 16, kLeastPieceSteps = 64;
+constexpr int64_t kWantedSubsequences = 1 << 16, kLeastPieceSteps = 64;
 
 __global__ void update_records(const __grid_constant__ RecordProblem problem, int64_t count) {
   for_each_index(count, [&](int64_t i) { update_record(problem, problem.layout, i); });
@@ -31,50 +31,53 @@ __global__ void give_probabilities(const __grid_constant__ SoftmaxProblem proble
 }
 
 template <class T>
-struct StrandSource {
-  const ScanProblem& problem;
-  Strand strand;
+struct SubsequenceSource {
+  const CumsumProblem& problem;
+  Subsequence subsequence;
 
   JR_INLINE void load(int64_t first, int steps, T* terms) const {
     for (int i = 0; i < steps; ++i) {
-      const T term = read_float(problem.x.data, problem.x.dtype, strand.at(first + i));
+      const T term = read_float(problem.x.data, problem.x.dtype, subsequence.at(first + i));
       terms[i] = problem.skip_nan && is_nan(term) ? 0 : term;
     }
   }
 };
 
 template <class T>
-__global__ void total_pieces(const __grid_constant__ ScanProblem problem, const ScanPieces pieces) {
-  for_each_index(pieces.strands(), [&](int64_t i) {
-    const StrandSource<T> source{problem, pieces.strand(i)};
-    Scanner<T> scanner;
-    scanner.start_from_zero();
+__global__ void total_pieces(const __grid_constant__ CumsumProblem problem,
+                             const CumsumPieces pieces) {
+  for_each_index(pieces.subsequences(), [&](int64_t i) {
+    const SubsequenceSource<T> source{problem, pieces.subsequence(i)};
+    Cumsum<T> cumsum;
+    cumsum.start_from_zero();
     set_total(pieces, i,
-              {reinterpret_cast<const char*>(&scanner.catch_up(source, source.strand.length))});
+              {reinterpret_cast<const char*>(&cumsum.catch_up(source, source.subsequence.length))});
   });
 }
 
-__global__ void chain_pieces(const __grid_constant__ ScanProblem problem, const ScanPieces pieces) {
+__global__ void chain_pieces(const __grid_constant__ CumsumProblem problem,
+                             const CumsumPieces pieces) {
   for_each_index(problem.x.count(), [&](int64_t i) { chain(pieces, i, problem.starts); });
 }
 
 template <class T>
-__global__ void scan_pieces(const __grid_constant__ ScanProblem problem, const ScanPieces pieces) {
-  constexpr int kSteps = Scanner<T>::kMaxSteps;
-  for_each_index(pieces.strands(), [&](int64_t i) {
-    const StrandSource<T> source{problem, pieces.strand(i)};
-    Scanner<T> scanner;
-    scanner.start_from_zero();
+__global__ void cumsum_pieces(const __grid_constant__ CumsumProblem problem,
+                              const CumsumPieces pieces) {
+  constexpr int kSteps = Cumsum<T>::kMaxSteps;
+  for_each_index(pieces.subsequences(), [&](int64_t i) {
+    const SubsequenceSource<T> source{problem, pieces.subsequence(i)};
+    Cumsum<T> cumsum;
+    cumsum.start_from_zero();
     if (pieces.starts) {
-      scanner.start_from(
+      cumsum.start_from(
           [&](auto& exact) { get_start(pieces, i, {reinterpret_cast<char*>(&exact)}); }, 1);
     }
-    for (int64_t first = 0; first < source.strand.length; first += kSteps) {
-      const int steps = lesser_of(source.strand.length - first, int64_t{kSteps});
+    for (int64_t first = 0; first < source.subsequence.length; first += kSteps) {
+      const int steps = lesser_of(source.subsequence.length - first, int64_t{kSteps});
       T sums[kSteps];
-      scanner.scan(source, first, steps, problem.format, 1, sums);
+      cumsum.advance(source, first, steps, problem.format, 1, sums);
       for (int k = 0; k < steps; ++k)
-        write_float(problem.result.data, problem.result.dtype, source.strand.at(first + k),
+        write_float(problem.result.data, problem.result.dtype, source.subsequence.at(first + k),
                     sums[k]);
     }
   });
@@ -107,31 +110,35 @@ __global__ void pick_quantiles(const __grid_constant__ QuantileProblem problem, 
 
 }  // namespace
 
+template <>
 void run(const RecordProblem& problem, std::span<char>, cudaStream_t stream) {
   launch(update_records, problem.count, stream, problem, problem.count);
 }
 
+template <>
 void run(const SoftmaxProblem& problem, std::span<char>, cudaStream_t stream) {
   launch(problem.x.wide() ? give_probabilities<double> : give_probabilities<float>, problem.x.size,
          stream, problem, problem.x.size);
 }
 
-void run(const ScanProblem& problem, std::span<char> scratch, cudaStream_t stream) {
+template <>
+void run(const CumsumProblem& problem, std::span<char> scratch, cudaStream_t stream) {
   if (problem.x.size == 0) return;
   const bool wide = problem.x.wide();
   const int64_t record_bytes = 4 * RecordLayout{Holds::kSums, wide}.words();
   const int64_t room = scratch.size() / record_bytes;
-  ScanPieces pieces(problem, std::min(kWantedStrands, room), kLeastPieceSteps);
+  CumsumPieces pieces(problem, std::min(kWantedSubsequences, room), kLeastPieceSteps);
   if (pieces.count > 1) {
     pieces.keep_in(reinterpret_cast<uint32_t*>(scratch.data()));
-    launch(wide ? total_pieces<double> : total_pieces<float>, pieces.strands(), stream, problem,
-           pieces);
+    launch(wide ? total_pieces<double> : total_pieces<float>, pieces.subsequences(), stream,
+           problem, pieces);
     launch(chain_pieces, problem.x.count(), stream, problem, pieces);
   }
-  launch(wide ? scan_pieces<double> : scan_pieces<float>, pieces.strands(), stream, problem,
-         pieces);
+  launch(wide ? cumsum_pieces<double> : cumsum_pieces<float>, pieces.subsequences(), stream,
+         problem, pieces);
 }
 
+template <>
 void run(const QuantileProblem& problem, std::span<char>, cudaStream_t stream) {
   if (!problem.sorted || problem.x.mask)
     throw std::invalid_argument("on CUDA, x must be sorted and have no mask");

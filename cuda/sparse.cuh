@@ -9,7 +9,7 @@ namespace jaxreduce::cuda {
 
 template <class R>
 inline constexpr bool kHasSparseKernel =
-    ShapesOf<R>::kHasWide && R::kOperands == 1 && !R::kPositional;
+    ShapesOf<R>::kHasMultiple && R::kOperands == 1 && !R::kPositional;
 
 // Hands out one row at a time, from places that follow each other.
 template <class R>

@@ -21,7 +21,7 @@ inline constexpr int kSparseBatchDepth = 4;
 inline constexpr int kLargestGroup = 16;
 // Each tier of segments is for those about this many times as long as the longest of the last.
 inline constexpr int kTierRatio = 16;
-// The states of a wide bundle must fit in the registers that its batch leaves.
+// The states of a multi-output bundle must fit in the registers that its batch leaves.
 inline constexpr int kBundleStateBytes = 128;
 // Neighbouring threads read this much of one run together: a line of the cache.
 inline constexpr int kLineBytes = 128;

@@ -5,8 +5,7 @@ import importlib.metadata
 from jaxreduce import _reference
 from jaxreduce._functions.accumulator import Accumulator
 from jaxreduce._functions.average import average
-from jaxreduce._functions.contractions import conv_general_dilated, dot_general, matmul
-from jaxreduce._functions.cumulative import cumsum, cumulative_sum, nancumsum
+from jaxreduce._functions.cumsum import cumsum, cumulative_sum, nancumsum
 from jaxreduce._functions.einsum import einsum
 from jaxreduce._functions.extremes import amax, amin, max, min, nanmax, nanmin, ptp
 from jaxreduce._functions.indices import take
@@ -18,7 +17,7 @@ from jaxreduce._functions.logsumexp import (
     logsumexp,
     softmax,
 )
-from jaxreduce._functions.map_reduce import map_reduce
+from jaxreduce._functions.matmul import conv_general_dilated, dot_general, matmul
 from jaxreduce._functions.norms import (
     l1_norm,
     l2_norm,
@@ -28,8 +27,8 @@ from jaxreduce._functions.norms import (
 )
 from jaxreduce._functions.pairwise import squared_distance, vdot, vecdot
 from jaxreduce._functions.positions import argmax, argmin, nanargmax, nanargmin
-from jaxreduce._functions.products import nanprod, prod
-from jaxreduce._functions.quantiles import (
+from jaxreduce._functions.prod import nanprod, prod
+from jaxreduce._functions.quantile import (
     median,
     nanmedian,
     nanpercentile,
@@ -56,6 +55,7 @@ from jaxreduce._functions.sums import broadcast_to, mean, nanmean, nansum, pmean
 from jaxreduce._functions.trees import global_norm, tree_vdot
 from jaxreduce._functions.variance import mean_var, nanstd, nanvar, standardize, std, var
 from jaxreduce._kernels.backend import FallbackWarning, export_checks
+from jaxreduce._map_reduce import map_reduce
 from jaxreduce._rewrite.reproducible import reproducible
 
 __version__ = importlib.metadata.version("jaxreduce")

@@ -19,10 +19,6 @@ CPU_DROPS_BARRIERS = jax.__version_info__ < (0, 11, 2)
 INLINE_EARLY: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
 
-def changed(aval: Any, **fields: Any) -> Any:
-    return aval.update(**fields)
-
-
 def tangent_type(x: Array) -> Any:
     return jax.typeof(x).to_tangent_aval()
 

@@ -1,14 +1,17 @@
 """The suite runs on JAX's default platform, so the same tests serve the CPU and the GPU."""
 
+import functools
 import gc
 import os
+import zlib
 
 import hypothesis
 import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
-# Most of the suite's time goes to LLVM, on code that runs once.
+# Most of the suite's time goes to LLVM, on code that runs once. What its optimiser could change is
+# tested in fresh processes, or with `optimised`.
 FLAGS = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 "
 os.environ["XLA_FLAGS"] = FLAGS + os.environ.get("XLA_FLAGS", "")
 # The rest goes to tracing, which makes many small objects, and to recording where it happened.
@@ -40,7 +43,9 @@ def pytest_addoption(parser):
         help="run the CUDA kernels on the host; needs a build with JAXREDUCE_EMULATOR=ON",
     )
     parser.addoption(
-        "--best-instruction-set", action="store_true", help="test only the kernels that are in use"
+        "--long",
+        action="store_true",
+        help="also run the tests marked `long`, which include the other instruction sets",
     )
     parser.addoption(
         "--compile-for-gpu",
@@ -52,8 +57,15 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_itemcollected(item):
+    """Of a sweep, a fixed fifth is quick."""
+    if item.get_closest_marker("sweep") and zlib.crc32(item.name.encode()) % 5:
+        item.add_marker("long")
+
+
 @pytest.hookimpl(trylast=True)  # after -k and -m
 def pytest_collection_modifyitems(config, items):
+    items[:] = [i for i in items if config.getoption("--long") or not i.get_closest_marker("long")]
     first, step = map(int, config.getoption("--share").split("/"))
     items[:] = items[first::step]
 
@@ -99,6 +111,12 @@ def set_tuning(request):
 
 
 @pytest.fixture
+def optimised():
+    """`jit`, with the optimiser on as users have it. It fuses multiplications and additions."""
+    return functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 3})
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64(True):
         yield
@@ -110,8 +128,10 @@ def x64():
 def pytest_generate_tests(metafunc):
     if "kernels" in metafunc.fixturenames:
         on_cpu = jax.default_backend() == "cpu" and not metafunc.config.getoption("--emulate-cuda")
-        best = metafunc.config.getoption("--best-instruction-set")
-        names = [_cpu.instruction_set()] if best else _cpu.available_instruction_sets()
+        names = [
+            pytest.param(name, marks=[pytest.mark.long] * (name != _cpu.instruction_set()))
+            for name in _cpu.available_instruction_sets()
+        ]
         metafunc.parametrize("kernels", names if on_cpu else ["cuda"], indirect=True)
 
 

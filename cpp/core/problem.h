@@ -26,7 +26,6 @@ struct Options {
   bool is_unsigned = false;    // the integer terms are unsigned
   bool truth = false;          // read each element as `x != 0`
   bool for_softmax = false;    // give what a softmax needs, and not the logsumexp itself
-  bool rescale = false;        // give a split norm in its unit
 
   // Set for each call.
   FloatFormat format = format_of(DType::kF64);  // of the first result
@@ -60,14 +59,14 @@ struct StateExchange {
   int64_t parts = 0;
   int64_t count = 0;
   int64_t pitch = 0;
-  const int32_t* window = nullptr;  // kPartial emits `count` outputs from count * *window on,
-  const int32_t* list = nullptr;    // or else these; one that does not exist has no terms
-  int64_t first = 0;                // the output, or the entry of the list, whose state comes first
-  uint8_t* undecided = nullptr;     // kCombine flags the outputs that need the slow path
+  const int32_t* page = nullptr;  // kPartial emits `count` outputs from count * *page on,
+  const int32_t* list = nullptr;  // or else these; one that does not exist has no terms
+  int64_t first = 0;              // the output, or the entry of the list, whose state comes first
+  uint8_t* undecided = nullptr;   // kCombine flags the outputs that need the slow path
 
-  // The window's first output, or `outputs` if it has none.
-  JR_INLINE int64_t window_start(int64_t outputs) const {
-    return *window >= 0 && *window <= divide(outputs, count) ? *window * count : outputs;
+  // The page's first output, or `outputs` if it has none.
+  JR_INLINE int64_t page_start(int64_t outputs) const {
+    return *page >= 0 && *page <= divide(outputs, count) ? *page * count : outputs;
   }
 };
 

@@ -7,7 +7,7 @@
 namespace jaxreduce {
 
 // A record of integers has no header. It is their sum modulo 2^64.
-enum class Holds : uint8_t { kSums, kSquares, kMoments, kExponentials, kIntegers };
+enum class Holds : uint8_t { kSums, kSquares, kVariance, kLogSumExp, kIntegers };
 
 struct RecordLayout {
   static constexpr int kHeaderWords = 2;
@@ -16,13 +16,13 @@ struct RecordLayout {
   bool wide;  // its terms are doubles
 
   // Whether a record is a kernel's own state, which takes no single terms.
-  JR_INLINE constexpr bool is_a_state() const { return holds >= Holds::kExponentials; }
+  JR_INLINE constexpr bool is_a_state() const { return holds >= Holds::kLogSumExp; }
 
   JR_INLINE constexpr int lowest() const { return wide ? -1074 : -149; }  // of a term's bits
 
   // The words of the sum of the terms to this power. There is room for 2^53 terms.
   JR_INLINE constexpr int words_of(int power) const {
-    if (holds != Holds::kMoments && holds != (power == 1 ? Holds::kSums : Holds::kSquares))
+    if (holds != Holds::kVariance && holds != (power == 1 ? Holds::kSums : Holds::kSquares))
       return 0;
     return power == 1 ? (wide ? 68 : 11) : (wide ? 133 : 19);
   }
@@ -31,13 +31,13 @@ struct RecordLayout {
   }
   JR_INLINE constexpr int words() const {
     if (holds == Holds::kIntegers) return 2;
-    return holds == Holds::kExponentials ? 8 + 2 * wide : start_of(2) + words_of(2);
+    return holds == Holds::kLogSumExp ? 8 + 2 * wide : start_of(2) + words_of(2);
   }
 
   // The state of the slow path that has the same sums: for each, limbs and three more fields.
   JR_INLINE constexpr int limbs_of(int power) const {
     if (words_of(power) == 0) return 0;
-    return power == 1 ? (wide ? 45 : 7) : (wide ? 89 : 13) + (holds == Holds::kMoments);
+    return power == 1 ? (wide ? 45 : 7) : (wide ? 89 : 13) + (holds == Holds::kVariance);
   }
   JR_INLINE constexpr int state_start_of(int power) const {
     return power == 2 && limbs_of(1) > 0 ? limbs_of(1) + 3 : 0;

@@ -6,12 +6,12 @@
 #include "core/problem.h"
 
 // Each family is a header in reducers/ that ends with its register_<family> function. It is a unit
-// of compilation too: CMakeLists.txt reads this list.
+// of compilation too: CMakeLists.txt reads this list. Each back end adds `retired` itself.
+// clang-format off
 #define JR_FOR_EACH_FAMILY(X) \
-  X(sum)                      \
-  X(norm)                     \
-  X(product)                  \
-  X(select) X(logsumexp) X(softmax) X(variance) X(moments) X(distance) X(average) X(exponentials)
+  X(average) X(complex_variance) X(distance) X(logsumexp) X(norm) X(prod) \
+  X(select) X(softmax) X(sum) X(variance) X(weighted_logsumexp)
+// clang-format on
 
 #define JR_DECLARE_FAMILY(family) void add_##family##_kernels(Registry& registry);
 #define JR_ADD_FAMILY(family) add_##family##_kernels(registry);
@@ -24,21 +24,22 @@
 namespace jaxreduce {
 
 // What checking a call needs to know of a reducer. Each back end adds its code to it.
-struct Signature {
+struct ReducerInfo {
   DType input;
   DType output;
   int operands;
   int outputs;
   bool positional;
+  bool repeats;  // its bits depend on nothing but the terms
   int state_bytes;
-  const Signature* slow_path;
-  const Signature* first_read;
+  const ReducerInfo* slow_path;
+  const ReducerInfo* first_read;
 };
 
 // `Compiled<R>::kValue` is a back end's code for the reducer R.
 template <class Reducer, template <class> class Compiled>
-constexpr Signature signature_of() {
-  const auto find = []<class R>(Tag<R>) -> const Signature* {
+constexpr ReducerInfo info_of() {
+  const auto find = []<class R>(Tag<R>) -> const ReducerInfo* {
     if constexpr (!std::is_void_v<R>) return &Compiled<R>::kValue;
     return nullptr;
   };
@@ -47,24 +48,44 @@ constexpr Signature signature_of() {
           Reducer::kOperands,
           Reducer::kOutputs,
           Reducer::kPositional,
+          Reducer::kAnyOrder || !std::is_void_v<typename Reducer::SlowPath> ||
+              std::is_integral_v<typename Reducer::Output>,
           sizeof(typename Reducer::State) / Reducer::kLanesPerState,
           find(Tag<typename Reducer::SlowPath>{}),
           find(Tag<typename Reducer::FirstRead>{})};
 }
 
-struct Reduction {
-  const char* operation;
+// What sets a kernel apart from the others of its op and dtype.
+enum class Variant : uint8_t {
+  kUsual,
+  kInexact,  // for `exact=False`
+  kPacked,   // its two operands are the parts of one complex array, as a segment target needs
+  kRetired,  // only stored exports name it
+};
+
+struct KernelName {
+  KernelName(const char* op = "") : KernelName(op, op) {}
+  KernelName(const char* op, const char* stored, Variant variant = Variant::kUsual)
+      : op(op), stored(stored), variant(variant) {}
+
+  const char* op;      // as the code and its users say it
+  const char* stored;  // as exports have it, which never changes
+  Variant variant;
+};
+
+struct NamedKernel {
+  KernelName name;
   const char* output_names;
-  const Signature* reducer;
+  const ReducerInfo* reducer;
   Options options;
 };
 
-// A kernel's name is "[unsigned_ | complex_]<operation>_<type of the terms>", as in "mean_f32".
+// A call names a kernel as "[unsigned_ | complex_]<stored name>_<type of the terms>": "mean_f32".
 class Registry {
  public:
-  void add(const char* operation, const Signature* reducer, const Options& options,
+  void add(const KernelName& name, const ReducerInfo* reducer, const Options& options,
            const char* output_names);
-  const Reduction* find(std::string_view name) const;
+  const NamedKernel* find(std::string_view name) const;
 
   template <class Visit>
   void for_each(Visit visit) const {
@@ -78,7 +99,7 @@ class Registry {
   static constexpr int kSlots = 512;
   struct Slot {
     char name[32] = {};
-    Reduction reduction = {};
+    NamedKernel reduction = {};
   };
   int slot_for(std::string_view name) const;
 
@@ -92,8 +113,9 @@ struct Registrar {
 
   // `output_names` is for an option that changes what the outputs are.
   template <class... Reducers>
-  void add(const char* operation, const Options& options = {}, const char* output_names = nullptr) {
-    (registry.add(operation, &Compiled<Reducers>::kValue, options,
+  void add(const KernelName& name, const Options& options = {},
+           const char* output_names = nullptr) {
+    (registry.add(name, &Compiled<Reducers>::kValue, options,
                   output_names ? output_names : Reducers::kOutputNames),
      ...);
   }

@@ -1,4 +1,4 @@
-// Checked calls that give more than one number for a group of elements: softmaxes, running sums
+// Checked calls that give more than one number for a group of elements: softmaxes, cumsums
 // and quantiles.
 #pragma once
 
@@ -37,7 +37,7 @@ struct SoftmaxProblem {
   ResultBuffer probabilities = {};  // it may be null
 };
 
-struct ScanProblem {
+struct CumsumProblem {
   Sequences x;
   bool reverse = false;
   bool skip_nan = false;

@@ -3,6 +3,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <array>
+
 #include "cpu/dense/driver.h"
 #include "cpu/matmul/driver.h"
 #include "cpu/runtime/counters.h"
@@ -25,16 +27,18 @@ class Backend final : Threads {
 
   const Registry& registry() const { return set_.registry; }
 
-  void run(const Problem& problem, const Signature& reducer) {
-    cpu::run(problem, static_cast<const Kernel&>(reducer), *set_.staging, *this);
+  void run(const Problem& problem, const ReducerInfo& reducer) {
+    const Kernel& kernel = static_cast<const Kernel&>(reducer);
+    cpu::run(problem, kernel, *kernel.staging, *this);
   }
 
-  void run(const SegmentProblem& problem, const Signature& reducer) {
-    run_segments(problem, static_cast<const Kernel&>(reducer), set_, *this);
+  void run(const SegmentProblem& problem, const ReducerInfo& reducer) {
+    const Kernel& kernel = static_cast<const Kernel&>(reducer);
+    run_segments(problem, kernel, instruction_set_of(kernel), *this);
   }
 
-  void run(const Contraction& contraction, const Signature& reducer) {
-    run_contraction(contraction, static_cast<const Kernel&>(reducer), set_, *this);
+  void run(const MatmulProblem& matmul, const ReducerInfo& reducer) {
+    run_matmul(matmul, static_cast<const Kernel&>(reducer), set_, *this);
   }
 
   template <class Checked>
@@ -52,15 +56,21 @@ class Backend final : Threads {
 };
 
 // The fields of Kernel in jaxreduce/_kernels/catalogue.py.
-nb::dict describe(const char* name, const Reduction& reduction) {
-  const Signature& reducer = *reduction.reducer;
+nb::dict describe(const char* name, const NamedKernel& reduction) {
+  const ReducerInfo& reducer = *reduction.reducer;
   const Options& options = reduction.options;
   const auto dtype_name = [](DType dtype) {
     return (is_float(dtype) ? "float" : "int") + std::to_string(8 * size_of(dtype));
   };
   nb::dict record;
   record["name"] = name;
-  record["operation"] = reduction.operation;
+  record["op"] = reduction.name.op;
+  record["variant"] = std::array{"usual", "inexact", "packed"}[int(reduction.name.variant)];
+  record["repeats"] = reducer.repeats;
+  record["first_read_name"] = nb::none();
+  instruction_set().registry.for_each([&](const char* other, const NamedKernel& first) {
+    if (first.reducer == reducer.first_read) record["first_read_name"] = other;
+  });
   record["term_dtype"] = dtype_name(reducer.input);
   record["output_dtype"] = dtype_name(reducer.output);
   record["outputs"] = reduction.output_names;
@@ -87,8 +97,8 @@ NB_MODULE(_cpu, module) {
   define_handlers(module, handlers);
   module.def("kernels", [] {
     nb::list records;
-    instruction_set().registry.for_each([&](const char* name, const Reduction& reduction) {
-      records.append(describe(name, reduction));
+    instruction_set().registry.for_each([&](const char* name, const NamedKernel& reduction) {
+      if (reduction.name.variant != Variant::kRetired) records.append(describe(name, reduction));
     });
     return records;
   });

@@ -32,7 +32,7 @@ DType real_dtype(ffi::DataType type) {
   }
 }
 
-Operand read_terms(const Buffer& buffer, const Signature& reducer, const Options& options) {
+Operand read_terms(const Buffer& buffer, const ReducerInfo& reducer, const Options& options) {
   require(options.truth || is_float(reducer.input) || !is_float(buffer.dtype),
           "a reduction of integers cannot read floats");
   return {buffer.data, buffer.dtype, buffer.size};
@@ -111,7 +111,7 @@ void build_plan(const Buffer* const (&buffers)[kRoles], const Call& call, Proble
   builder.finish();
 }
 
-void read_first(const Buffer& first, const Signature& reducer, Problem& problem) {
+void read_first(const Buffer& first, const ReducerInfo& reducer, Problem& problem) {
   const Complex mode = problem.options.complex;
   require(first.complex ? mode != Complex::kRejected : mode != Complex::kAsPair,
           "the operand must be complex for a complex reduction, and real for a real one");
@@ -124,7 +124,7 @@ void read_first(const Buffer& first, const Signature& reducer, Problem& problem)
 }
 
 // Reads the operands and the mask, and returns how many arguments they took.
-size_t read_operands(const Call& call, const Signature& reducer, Problem& problem) {
+size_t read_operands(const Call& call, const ReducerInfo& reducer, Problem& problem) {
   const Complex mode = problem.options.complex;
   size_t next = 0;
   const Buffer first = argument(call.args, next++);
@@ -147,7 +147,7 @@ size_t read_operands(const Call& call, const Signature& reducer, Problem& proble
   return next;
 }
 
-void read_initial(const Buffer& initial, const Signature& reducer, Problem& problem) {
+void read_initial(const Buffer& initial, const ReducerInfo& reducer, Problem& problem) {
   const bool pair = problem.options.complex == Complex::kAsPair;
   require(pair ? initial.complex : reducer.operands == 1, "this reduction takes no such initial");
   const int64_t needed = problem.plan.kept.count * (pair ? 2 : 1);
@@ -161,7 +161,7 @@ void read_ddof(const Buffer& ddof, Options& options) {
   options.traced_ddof = reinterpret_cast<const double*>(ddof.data);
 }
 
-void read_states(const Buffer& states, const Signature& reducer, StateExchange& exchange) {
+void read_states(const Buffer& states, const ReducerInfo& reducer, StateExchange& exchange) {
   require(states.dtype == DType::kU32 && states.shape.size() == 3 && states.shape[0] > 0 &&
               states.shape[2] * 4 >= reducer.state_bytes && states.shape[2] % 2 == 0,
           "states must be uint32[parts, outputs, words], with an even and sufficient word count");
@@ -170,7 +170,7 @@ void read_states(const Buffer& states, const Signature& reducer, StateExchange& 
   exchange = {states.data, states.shape[0], states.shape[1], states.shape[2] * 4};
 }
 
-void read_emitted_states(const Call& call, const Signature& reducer, StateExchange& exchange) {
+void read_emitted_states(const Call& call, const ReducerInfo& reducer, StateExchange& exchange) {
   require(call.ret_count == 1, "the number of results is wrong");
   read_states(result(call.rets, 0), reducer, exchange);
   require(exchange.parts == 1, "the states must be of one part");
@@ -197,8 +197,8 @@ Buffer result(const ffi::RemainingRets& rets, size_t index) {
   return Buffer(**buffer);
 }
 
-const Signature& find_reducer(const Registry& registry, const Call& call, Problem& problem) {
-  const Reduction* reduction = registry.find(call.op);
+const ReducerInfo& find_reducer(const Registry& registry, const Call& call, Problem& problem) {
+  const NamedKernel* reduction = registry.find(call.op);
   require(reduction, "there is no such reduction");
   require(std::isfinite(call.ddof), "ddof must be finite");
   problem.options = reduction->options;
@@ -230,7 +230,7 @@ FloatFormat read_rounding(ffi::Span<const int64_t> rounding, DType result) {
   return {int(rounding[0]), int(rounding[1])};
 }
 
-void read_results(const Call& call, size_t count, int64_t outputs, const Signature& reducer,
+void read_results(const Call& call, size_t count, int64_t outputs, const ReducerInfo& reducer,
                   Problem& problem) {
   require(count >= 1 && count <= size_t(reducer.outputs), "the number of results is wrong");
   for (size_t i = 0; i < count; ++i) {
@@ -246,13 +246,12 @@ void read_results(const Call& call, size_t count, int64_t outputs, const Signatu
   problem.options.results = count;
 }
 
-void read_window(const Call& call, const Buffer& window, const Signature& reducer,
-                 StateExchange& exchange) {
+void read_page(const Call& call, const Buffer& page, const ReducerInfo& reducer,
+               StateExchange& exchange) {
   read_emitted_states(call, reducer, exchange);
-  require(window.dtype == DType::kI32 && (window.size == 1 || window.size == exchange.count),
-          "the window must be one int32, or one for each state");
-  (window.size == 1 ? exchange.window : exchange.list) =
-      reinterpret_cast<const int32_t*>(window.data);
+  require(page.dtype == DType::kI32 && (page.size == 1 || page.size == exchange.count),
+          "the page must be one int32, or one for each state");
+  (page.size == 1 ? exchange.page : exchange.list) = reinterpret_cast<const int32_t*>(page.data);
 }
 
 void read_attributes(const ffi::Dictionary& attributes, Call& call) {
@@ -275,10 +274,11 @@ void read_segment_attributes(const ffi::Dictionary& attributes, Stage stage, Cal
   read_optional_attributes(attributes, 1 + has_slow + has_sorted + has_ddof, call);
 }
 
-const Signature& decode(const Call& call, Stage stage, const Registry& registry, Problem& problem) {
+const ReducerInfo& decode(const Call& call, Stage stage, const Registry& registry,
+                          Problem& problem) {
   require((call.flags & ~(kHasMask | kHasInitial | kSkipNan | kUseSlowPath | kHasDdof)) == 0,
           "flags has unknown bits");
-  const Signature* reducer = &find_reducer(registry, call, problem);
+  const ReducerInfo* reducer = &find_reducer(registry, call, problem);
   problem.stage = stage;
 
   size_t next = 0;
@@ -298,7 +298,7 @@ const Signature& decode(const Call& call, Stage stage, const Registry& registry,
   }
 
   if (stage == Stage::kPartial) {
-    read_window(call, argument(call.args, next++), *reducer, problem.exchange);
+    read_page(call, argument(call.args, next++), *reducer, problem.exchange);
   } else {
     if (call.flags & kHasInitial) read_initial(argument(call.args, next++), *reducer, problem);
     if (call.flags & kHasDdof) read_ddof(argument(call.args, next++), problem.options);
@@ -308,10 +308,10 @@ const Signature& decode(const Call& call, Stage stage, const Registry& registry,
   return *reducer;
 }
 
-const Signature& decode_segments(const Call& call, Stage stage, const Registry& registry,
-                                 SegmentProblem& problem) {
+const ReducerInfo& decode_segments(const Call& call, Stage stage, const Registry& registry,
+                                   SegmentProblem& problem) {
   Problem& columns = problem.columns;
-  const Signature& reducer = find_reducer(registry, call, columns);
+  const ReducerInfo& reducer = find_reducer(registry, call, columns);
   const Buffer data = argument(call.args, 0), ids = argument(call.args, 1);
   const Buffer first = result(call.rets, 0);
   const bool pair = columns.options.complex == Complex::kAsPair;

@@ -1,4 +1,4 @@
-// Checks an FFI call and turns it into a Problem. docs/export.md describes the format.
+// Checks an FFI call and turns it into a Problem. cpp/ffi/README.md describes the format.
 #pragma once
 
 #include <stdexcept>
@@ -60,8 +60,9 @@ void read_attributes(const ffi::Dictionary& attributes, Call& call);
 void read_segment_attributes(const ffi::Dictionary& attributes, Stage stage, Call& call);
 
 // Both fill `problem` and return its reducer.
-const Signature& decode(const Call& call, Stage stage, const Registry& registry, Problem& problem);
-const Signature& decode_segments(const Call& call, Stage stage, const Registry& registry,
-                                 SegmentProblem& problem);
+const ReducerInfo& decode(const Call& call, Stage stage, const Registry& registry,
+                          Problem& problem);
+const ReducerInfo& decode_segments(const Call& call, Stage stage, const Registry& registry,
+                                   SegmentProblem& problem);
 
 }  // namespace jaxreduce

@@ -21,14 +21,14 @@ T attribute(const ffi::Dictionary& attributes, std::string_view name) {
 void read_optional_attributes(const ffi::Dictionary& attributes, size_t taken, Call& call);
 FloatFormat read_rounding(ffi::Span<const int64_t> rounding, DType result);
 
-const Signature& find_reducer(const Registry& registry, const Call& call, Problem& problem);
+const ReducerInfo& find_reducer(const Registry& registry, const Call& call, Problem& problem);
 
 // Reads the first `count` results, each of which has so many outputs.
-void read_results(const Call& call, size_t count, int64_t outputs, const Signature& reducer,
+void read_results(const Call& call, size_t count, int64_t outputs, const ReducerInfo& reducer,
                   Problem& problem);
 
 // Reads the states that a partial call gives, and the argument that says whose they are.
-void read_window(const Call& call, const Buffer& window, const Signature& reducer,
-                 StateExchange& exchange);
+void read_page(const Call& call, const Buffer& page, const ReducerInfo& reducer,
+               StateExchange& exchange);
 
 }  // namespace jaxreduce

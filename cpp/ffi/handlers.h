@@ -4,9 +4,9 @@
 //   static constexpr bool kIsDevice;         its last result is scratch, and it only enqueues work
 //   Backend(context, const Call&);
 //   const Registry& registry();
-//   void run(const Problem&, const Signature&);
-//   void run(const SegmentProblem&, const Signature&);
-//   void run(const Contraction&, const Signature&);
+//   void run(const Problem&, const ReducerInfo&);
+//   void run(const SegmentProblem&, const ReducerInfo&);
+//   void run(const MatmulProblem&, const ReducerInfo&);
 //   void run(const P&);                      for the problems of records.h and sequences.h
 #pragma once
 
@@ -15,11 +15,20 @@
 #include <map>
 #include <string>
 
+#include "core/records.h"
+#include "core/sequences.h"
 #include "ffi/call.h"
-#include "ffi/contraction.h"
-#include "ffi/sequences.h"
+#include "ffi/matmul.h"
 
 namespace jaxreduce {
+
+// In sequences.cc. Each reads its attributes too, and throws std::invalid_argument.
+void decode_records(const ffi::Dictionary& attributes, Call& call, RecordProblem& problem);
+void decode_softmax(const ffi::Dictionary& attributes, Call& call, SoftmaxProblem& problem);
+void decode_segment_softmax(const ffi::Dictionary& attributes, Call& call, SoftmaxProblem& problem);
+void decode_row_softmax(const ffi::Dictionary& attributes, Call& call, SoftmaxProblem& problem);
+void decode_cumsum(const ffi::Dictionary& attributes, Call& call, CumsumProblem& problem);
+void decode_quantile(const ffi::Dictionary& attributes, Call& call, QuantileProblem& problem);
 
 // Runs a handler's body, and turns what it throws into an error for XLA.
 template <class Body>
@@ -60,11 +69,11 @@ struct SegmentTarget {
 };
 
 template <Stage kStage>
-struct ContractionTarget {
+struct MatmulTarget {
   template <class Backend>
   static void run(const ffi::Dictionary& attributes, Call& call, Backend backend) {
-    Contraction problem;
-    backend.run(problem, decode_contraction(attributes, call, kStage, backend.registry(), problem));
+    MatmulProblem problem;
+    backend.run(problem, decode_matmul(attributes, call, kStage, backend.registry(), problem));
   }
 };
 
@@ -112,12 +121,12 @@ Handlers common_handlers() {
       {"jaxreduce_combine_v1", handler<Backend, DenseTarget<Stage::kCombine>>},
       {"jaxreduce_segment_v1", handler<Backend, SegmentTarget<Stage::kWhole>>},
       {"jaxreduce_segment_partial_v1", handler<Backend, SegmentTarget<Stage::kPartial>>},
-      {"jaxreduce_contract_v1", handler<Backend, ContractionTarget<Stage::kWhole>>},
-      {"jaxreduce_contract_partial_v1", handler<Backend, ContractionTarget<Stage::kPartial>>},
+      {"jaxreduce_contract_v1", handler<Backend, MatmulTarget<Stage::kWhole>>},
+      {"jaxreduce_contract_partial_v1", handler<Backend, MatmulTarget<Stage::kPartial>>},
       {"jaxreduce_records_v1", handler<Backend, PlainTarget<RecordProblem, decode_records>>},
       {"jaxreduce_softmax_v1", handler<Backend, PlainTarget<SoftmaxProblem, decode_softmax>>},
-      {"jaxreduce_cumsum_v1", handler<Backend, PlainTarget<ScanProblem, decode_scan>>},
-      {"jaxreduce_quantile_v1", handler<Backend, PlainTarget<QuantileProblem, decode_quantiles>>}};
+      {"jaxreduce_cumsum_v1", handler<Backend, PlainTarget<CumsumProblem, decode_cumsum>>},
+      {"jaxreduce_quantile_v1", handler<Backend, PlainTarget<QuantileProblem, decode_quantile>>}};
 }
 
 inline void define_handlers(nanobind::module_& module, const Handlers& handlers) {

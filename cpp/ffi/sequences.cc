@@ -1,8 +1,9 @@
-#include "ffi/sequences.h"
-
+// Checks the calls of the targets for records and for sequences. README.md has their formats.
 #include <algorithm>
 #include <initializer_list>
 
+#include "core/records.h"
+#include "core/sequences.h"
 #include "ffi/decoding.h"
 
 namespace jaxreduce {
@@ -161,7 +162,7 @@ void decode_row_softmax(const ffi::Dictionary& attributes, Call& call, SoftmaxPr
   problem.options = {.for_softmax = kind > 0, .results = int(parts)};
 }
 
-void decode_scan(const ffi::Dictionary& attributes, Call& call, ScanProblem& problem) {
+void decode_cumsum(const ffi::Dictionary& attributes, Call& call, CumsumProblem& problem) {
   call.op = "cumsum";
   problem.reverse = attribute<bool>(attributes, "reverse");
   problem.skip_nan = attribute<bool>(attributes, "skip_nan");
@@ -176,7 +177,7 @@ void decode_scan(const ffi::Dictionary& attributes, Call& call, ScanProblem& pro
   problem.format = read_rounding(call.rounding, problem.result.dtype);
 }
 
-void decode_quantiles(const ffi::Dictionary& attributes, Call& call, QuantileProblem& problem) {
+void decode_quantile(const ffi::Dictionary& attributes, Call& call, QuantileProblem& problem) {
   call.op = attribute<std::string_view>(attributes, "op");
   problem.method = QuantileMethod(choose(
       call.op, {"linear", "lower", "higher", "midpoint", "nearest", "inverted_cdf", "interval"},

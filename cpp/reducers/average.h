@@ -150,8 +150,8 @@ struct ExactAverage : WeightedSums<T, ExactSum> {
 template <class Registrar>
 void register_average(Registrar r) {
   r.template add<ExactAverage<float>, ExactAverage<double>>("average");
-  r.template add<ExactAverage<float>, ExactAverage<double>>("zipped_average",
-                                                            {.complex = Complex::kAsPair});
+  r.template add<ExactAverage<float>, ExactAverage<double>>(
+      {"average", "zipped_average", Variant::kPacked}, {.complex = Complex::kAsPair});
 }
 
 }  // namespace jaxreduce::inline JR_TARGET

@@ -145,9 +145,11 @@ void register_distance(Registrar r) {
   using Narrow = ExactDistance<float>;
   using Wide = ExactDistance<double>;
   constexpr Complex kBoth = Complex::kBothParts;
-  r.template add<Narrow, Wide>("exact_squared_distance", {.complex = kBoth});
-  r.template add<Narrow, Wide>("exact_var_about", {.complex = kBoth, .divide = true});
-  r.template add<Narrow, Wide>("exact_std_about", {.complex = kBoth, .divide = true, .root = true});
+  r.template add<Narrow, Wide>({"squared_distance", "exact_squared_distance"}, {.complex = kBoth});
+  r.template add<Narrow, Wide>({"var_about", "exact_var_about"},
+                               {.complex = kBoth, .divide = true});
+  r.template add<Narrow, Wide>({"std_about", "exact_std_about"},
+                               {.complex = kBoth, .divide = true, .root = true});
 }
 
 }  // namespace jaxreduce::inline JR_TARGET

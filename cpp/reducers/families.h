@@ -2,13 +2,13 @@
 #pragma once
 
 #include "reducers/average.h"
+#include "reducers/complex_variance.h"
 #include "reducers/distance.h"
-#include "reducers/exponentials.h"
 #include "reducers/logsumexp.h"
-#include "reducers/moments.h"
 #include "reducers/norm.h"
-#include "reducers/product.h"
+#include "reducers/prod.h"
 #include "reducers/select.h"
 #include "reducers/softmax.h"
 #include "reducers/sum.h"
 #include "reducers/variance.h"
+#include "reducers/weighted_logsumexp.h"

@@ -1,4 +1,4 @@
-// Norms, dot products and distances.
+// Norms and dot products.
 #pragma once
 
 #include "reducers/bounded_sum.h"
@@ -12,8 +12,6 @@ void register_norm(Registrar r) {
   constexpr Complex kBoth = Complex::kBothParts;
   using Squares32 = ExactSum<Square<float>>;
   using Squares64 = ExactSum<Square<double>>;
-  using Distance32 = NarrowPowerSum<SquaredDifference>;
-  using Distance64 = ScaledPowerSum<WideSquaredDifference>;
   r.template add<ExactSum<Magnitude<float>>, ExactSum<Magnitude<double>>>("l1_norm");
   using enum IntegerTerm;
   r.template add<IntegerSum<int32_t, kMagnitude>, IntegerSum<int64_t, kMagnitude>>("l1_norm");
@@ -21,19 +19,13 @@ void register_norm(Registrar r) {
   r.template add<ScaledPowerSum<Modulus>>("l1_norm", {.complex = Complex::kAsPair});
   r.template add<Squares32, Squares64>("sum_squares", {.complex = kBoth});
   r.template add<Squares32, Squares64>("l2_norm", {.complex = kBoth, .root = true});
-  r.template add<SplitNorm>("split_norm", {.complex = kBoth});
-  r.template add<SplitNorm>("scaled_norm", {.complex = kBoth, .rescale = true});
   r.template add<NarrowPowerSum<Cubed>, ScaledPowerSum<Cubed>>("l3_norm", {.root = true});
   r.template add<ScaledPowerSum<CubedModulus>>("l3_norm",
                                                {.complex = Complex::kAsPair, .root = true});
   r.template add<ExactSum<Product<float>>, ExactSum<Product<double>>>("dot", {.complex = kBoth});
   r.template add<ExactSum<Product<float>>, ExactSum<Product<double>>>(
-      "zipped_dot", {.complex = Complex::kAsPair});
+      {"dot", "zipped_dot", Variant::kPacked}, {.complex = Complex::kAsPair});
   r.template add<IntegerSum<int32_t, kProduct>, IntegerSum<int64_t, kProduct>>("dot");
-  r.template add<Distance32, Distance64>("squared_distance", {.complex = kBoth});
-  r.template add<Distance32, Distance64>("var_about", {.complex = kBoth, .divide = true});
-  r.template add<Distance32, Distance64>("std_about",
-                                         {.complex = kBoth, .divide = true, .root = true});
 }
 
 }  // namespace jaxreduce::inline JR_TARGET

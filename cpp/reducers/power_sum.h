@@ -18,34 +18,8 @@ struct Power {
   }
 };
 
-struct Squared : Power<2, 1> {
-  JR_INLINE static F64 of(F64 x, F64) { return x * x; }
-};
-
 struct Cubed : Power<3, 1> {
   JR_INLINE static F64 of(F64 x, F64) { return x * x * magnitude(x); }
-};
-
-struct SquaredDifference : Power<2, 2> {
-  template <class Block>
-  JR_INLINE static Parts read(const Block& block, int i) {
-    return {block.wide(i, 0) - block.wide(i, 0, kSecond), F64(0)};
-  }
-  JR_INLINE static F64 of(F64 difference, F64) { return difference * difference; }
-};
-
-// For doubles. A difference that overflows is held as its half, in the second component.
-struct WideSquaredDifference : Power<2, 2> {
-  template <class Block>
-  JR_INLINE static Parts read(const Block& block, int i) {
-    const auto [x, y] = Power::read(block, i);
-    const auto fits = is_finite(x - y);
-    return {select(fits, x - y, 0.0), select(fits, F64(0), x * 0.5 - y * 0.5)};
-  }
-  JR_INLINE static F64 of(F64 difference, F64 half) {
-    const F64 whole = multiply_add(half, F64(2), difference);
-    return whole * whole;
-  }
 };
 
 struct Modulus : Power<1, 2> {
@@ -124,21 +98,6 @@ struct NarrowPowerSum : Reducer<float, double> {
     F64 value = state.total;
     if (options.divide) value = value / degrees_of_freedom(state.count, options);
     return with_unit<float>(options.root ? root_of_degree<Power::kDegree>(value) : value, options);
-  }
-};
-
-// Two floats whose squares add up to the sum of squares, to twice their precision. The norm of many
-// arrays is then the norm of these pairs, with no error from rounding the parts.
-struct SplitNorm : NarrowPowerSum<Squared> {
-  static constexpr const char* kOutputNames = "scaled rest unit";
-
-  JR_INLINE static Finished<float, 3> finish(const State& state, const Options& options, int) {
-    const F64 norm = square_root(state.total);
-    const F64 unit = options.rescale ? unit_of_result(norm, options.format) : F64(1);
-    const F64 inverse = reciprocal_bound(unit);
-    const F32 head = cast<float>(greater_of(F64(0), norm * inverse * (1 - 0x1p-23) - 0x1p-149));
-    const F64 rest = state.total * inverse * inverse - cast<double>(head) * cast<double>(head);
-    return {{head, cast<float>(square_root(greater_of(rest, F64(0)))), cast<float>(unit)}};
   }
 };
 

@@ -3,7 +3,7 @@
 
 #include <concepts>
 
-#include "core/problem.h"
+#include "core/registry.h"
 #include "math/floats.h"
 
 namespace jaxreduce::inline JR_TARGET {
@@ -61,6 +61,8 @@ struct Reducer {
   static constexpr const char* kOutputNames = "value";
   // Whether the result depends on where the terms stand.
   static constexpr bool kPositional = false;
+  // Whether a float result that has no slow path is still the same for any order of the terms.
+  static constexpr bool kAnyOrder = false;
   static constexpr int kLanesPerState = kLanes;
   // Whether fold and merge use add_up and its kin, for which a host must switch its rounding mode.
   static constexpr bool kRoundsUp = false;

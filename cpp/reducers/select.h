@@ -39,6 +39,7 @@ struct Ranking {
 // Of no terms at all, the extreme is NaN for floats, and the far end of the range for integers.
 template <class T>
 struct Extreme : Reducer<T> {
+  static constexpr bool kAnyOrder = true;
   using State = typename Ranking<T>::Key;
 
   JR_INLINE static State identity() { return State(Ranking<T>::kLastPlace); }

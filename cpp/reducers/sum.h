@@ -72,8 +72,10 @@ void register_sum(Registrar r) {
     options.is_unsigned = true;
     r.template add<Unsigned>(operation, options);
   }
-  r.template add<CascadeSum<float>, CascadeSum<double>>("cascade_sum", kSum);
-  r.template add<CascadeSum<float>, CascadeSum<double>>("cascade_mean", kMean);
+  r.template add<CascadeSum<float>, CascadeSum<double>>({"sum", "cascade_sum", Variant::kInexact},
+                                                        kSum);
+  r.template add<CascadeSum<float>, CascadeSum<double>>({"mean", "cascade_mean", Variant::kInexact},
+                                                        kMean);
   r.template add<IntegerSum<int32_t>, IntegerSum<int64_t>>("count_nonzero", {.truth = true});
 }
 

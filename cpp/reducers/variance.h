@@ -1,228 +1,353 @@
-// Variance in one read. Deviations are taken from a center that follows the mean block by block.
-// The outputs are the result, what it was divided by, the mean, what rounding took from the mean,
-// and the result in its unit.
+// The correctly rounded variance, from the exact sum S of n terms and that of their squares, Q:
+// it is (n Q - S^2) / (n (n - ddof)).
+//
+// The other outputs are what it was divided by, the mean, what rounding took from the mean, and the
+// result in its unit. They too depend on nothing but the terms.
 #pragma once
 
-#include "reducers/power_sum.h"
+#include "reducers/bounded_sum.h"
+#include "reducers/long_results.h"
 
 namespace jaxreduce::inline JR_TARGET {
 
-// For floats. A double has the digits to lose on a block whose center is far from its mean.
-struct NarrowVariance : Reducer<float, double> {
+template <class T>
+struct VarianceReducer : Reducer<T, double> {
   static constexpr int kOutputs = 6;
   static constexpr const char* kOutputNames = "value degrees mean residual scaled unit";
-  static constexpr int kMinBlock = 16;
+
+  // A derivative adds the residual to deviations, so it is rounded to a multiple of their last
+  // place, which is this. It is 0 where the mean is too small for its residual to matter.
+  JR_INLINE static F64 residual_grid(F64 result, F64 mean, const Options& options) {
+    const auto power = [](int k)
+                           JR_LAMBDA { return reinterpret<double>(uint64_t(1023 + k) << 52); };
+    const int precision = options.format.precision;
+    const F64 size = select(is_finite(result), result, 0.0);
+    const F64 spread = binade(options.root ? size : square_root(size));
+    const F64 least(power(options.format.min_exponent));
+    const F64 floor = greater_of(binade(mean) * power(-lesser_of(precision, 40)) * 0.5, least);
+    const auto matters = (binade(mean) > greater_of(spread, least)) & is_finite(mean);
+    return select(matters, greater_of(spread, floor) * power(1 - precision), 0.0);
+  }
+};
+
+// Leaves room in the fixed point for n Q.
+template <class T>
+struct RoomySquare : Square<T> {
+  static constexpr int kHighest = Square<T>::kHighest + 64;
+};
+
+template <class T>
+struct FixedVariance : VarianceReducer<T> {
+  using Sum = FixedSum<Value<T>>;
+  using Squares = FixedSum<RoomySquare<T>>;
+  static constexpr int kMinBlock = kMaxBlock;
 
   struct State {
-    F64 count;
-    F64 center;
-    F64 sum;      // of x - center
-    F64 squares;  // of the same
+    typename Sum::State sum;
+    typename Squares::State squares;
   };
 
   JR_INLINE static State identity() { return {}; }
 
   template <class Block>
-  JR_INLINE static void fold(State& state, const Block& block, const Options&) {
-    const auto started = state.count > 0.0;
-    if (any_of(started)) move_center(state, rough_mean(state));
-    if (!all_of(started)) {
-      const F64 first = cast<double>(block.any_term());
-      state.center = select(started, state.center, select(is_finite(first), first, 0.0));
-    }
-    const F32 center = cast<float>(state.center);  // exact: centers are floats
-    const F64 count = block.for_each([&](int i) JR_LAMBDA {
-      const F64 deviation = block.wide(i, center) - state.center;
-      state.sum = state.sum + deviation;
-      state.squares = multiply_add(deviation, deviation, state.squares);
-    });
-    state.count = state.count + count;
+  JR_INLINE static void fold(State& state, const Block& block, const Options& options) {
+    Sum::fold(state.sum, block, options);
+    Squares::fold(state.squares, block, options);
   }
 
-  JR_INLINE static void merge(State& state, State other) {
-    const auto heavier = state.count >= other.count;
-    const F64 center = rough_mean({select(heavier, state.count, other.count),
-                                   select(heavier, state.center, other.center),
-                                   select(heavier, state.sum, other.sum), F64(0)});
-    move_center(state, center);
-    move_center(other, center);
-    state = {state.count + other.count, center, state.sum + other.sum,
-             state.squares + other.squares};
+  template <class Read = Unchanged>
+  JR_INLINE static void merge(State& state, const State& other, Read read = {}) {
+    state.sum.merge(other.sum, read);
+    state.squares.merge(other.squares, read);
   }
 
-  JR_INLINE static Finished<float, 6> finish(const State& state, const Options& options, int) {
-    const F64 inverse = F64(1) / state.count;
-    const F64 offset = state.sum * inverse;
-    const F64 spread = greater_of(F64(0), state.squares - state.sum * offset);
-    const F64 degrees = degrees_of_freedom(state.count, options);
-    const F64 variance =
-        options.ddof == 0 && !options.traced_ddof ? spread * inverse : spread / degrees;
-    const auto sized = with_unit<float>(options.root ? square_root(variance) : variance, options);
-    Finished<float, 6> result{{sized.values[0]}};
-    if (options.results > 1) {
-      const F32 mean = cast<float>(state.center + offset);
-      result.values[1] = cast<float>(degrees);
-      result.values[2] = mean;
-      result.values[3] = cast<float>((state.center - cast<double>(mean)) + offset);
-      result.values[4] = sized.values[1];
-      result.values[5] = sized.values[2];
+  JR_OUTLINE static Finished<T, 6> finish(State& state, const Options& options, int live_lanes) {
+    const I64 sign = state.sum.finite.take_sign();
+    state.squares.finite.take_sign();
+    const F64 count = state.sum.count, degrees = degrees_of_freedom(count, options);
+    const auto defined = (state.sum.special == 0.0) & (count > 0.0) & (degrees > 0.0);
+    LongResults results{{}, live_lanes};
+    for (int at = 0; at < live_lanes; ++at) {
+      const double n = clamp(lane(count, at), 1, 0x1p53), divisor = lane(degrees, at);
+      subtract_square(state, uint64_t(n), at);
+      LeadingDigits digits = state.squares.finite.leading_digits(at);
+      digits.divide(n);
+      digits.divide(divisor >= 0x1p-100 && is_finite(divisor) ? divisor : 1);
+      results.of[at] = digits.leading_bits();
     }
-    return result;
+    const auto sized = results.with_unit<T>(options, select(defined, F64(0), kNan));
+    if (options.results == 1) return {{sized.values[0]}};
+    const Options of_mean{.divide = true, .format = options.format};
+    const F64 mean = state.sum.rounded(sign, of_mean, live_lanes, F64(1));
+    const F64 grid = FixedVariance::residual_grid(cast<double>(sized.values[0]), mean, options);
+    F64 residual(0);
+    for (int at = 0; at < live_lanes; ++at) {
+      if (!(lane(grid, at) > 0)) continue;
+      LeadingDigits digits = state.sum.finite.leading_digits(at);
+      digits.divide(clamp(lane(count, at), 1, 0x1p53));
+      const double steps = steps_beyond(digits.leading_bits(), lane(mean, at), lane(grid, at));
+      set_lane(residual, at, (lane(sign, at) ? -steps : steps) * lane(grid, at) + 0.0);
+    }
+    return {{sized.values[0], cast<T>(degrees), cast<T>(mean), cast<T>(residual), sized.values[1],
+             sized.values[2]}};
   }
 
  private:
-  // A finite float near the mean.
-  JR_INLINE static F64 rough_mean(const State& state) {
-    const F64 inverse = cast<double>(F32(1) / cast<float>(state.count));
-    const F64 mean = cast<double>(cast<float>(multiply_add(state.sum, inverse, state.center)));
-    return select(is_finite(mean), mean, state.center);
+  // Turns Q into n Q - S^2, a column of digits at a time.
+  JR_INLINE static void subtract_square(State& state, uint64_t n, int at) {
+    const auto& sum = state.sum.finite;
+    auto& squares = state.squares.finite;
+    const int top = sum.top_digit(at);
+    int bottom = 0;
+    while (bottom < top && sum.digit(bottom, at) == 0) ++bottom;
+    Uint128 column = 0;
+    JR_UNROLL_IF(false)
+    for (int j = 0; j < squares.kLimbs; ++j) {
+      column += Uint128{n} * squares.digit(j, at);
+      for (int i = greater_of(bottom, j - top); i <= lesser_of(top, j - bottom); ++i)
+        column -= Uint128{sum.digit(i, at)} * sum.digit(j - i, at);
+      set_lane(squares.limb[j], at, uint64_t(column) & kDigitMask);
+      column = Int128(column) >> kDigitBits;
+    }
   }
 
-  JR_INLINE static void move_center(State& state, F64 center) {
-    const F64 step = center - state.center;
-    const F64 sum = state.sum - state.count * step;
-    state = {state.count, center, sum, state.squares - step * (state.sum + sum)};
-  }
-};
-
-// The moments of doubles. There are no digits to lose, so the center moves to the mean before a
-// block's deviations are squared, and all is in units of the largest term.
-struct WideMoments {
-  F64 count;
-  F64 unit;
-  Wide sum;      // of x
-  F64 center;    // the mean, rounded
-  Wide squares;  // of x - center
-
-  template <class Block>
-  JR_INLINE void fold(const Block& block, int role) {
-    F64 largest = unit;
-    F64 terms[kMaxBlock];  // columns far apart would evict each other before a second read
-    block.peek_pairs([&](int i, int j) JR_LAMBDA {
-      terms[i] = block.get(i, 0, role);
-      terms[j] = block.get(j, 0, role);
-      largest = greater_of(greater_of(magnitude(terms[i]), magnitude(terms[j])), largest);
-    });
-    rescale(unit_for(largest));
-    const F64 inverse = reciprocal_bound(unit);
-    // Terms are below 4, so a sum that starts from this is always the larger operand.
-    constexpr double kBallast = 16 * kMaxBlock;
-    Wide added{F64(kBallast), F64(0)};
-    const F64 valid = block.for_each([&](int i) JR_LAMBDA {
-      const Wide step = fast_two_sum(added.head, terms[i] * inverse);
-      added = {step.head, added.tail + step.tail};
-    });
-    include(valid, {added.head - kBallast, added.tail});
-    block.for_each([&](int i) JR_LAMBDA {
-      const F64 deviation = multiply_add(terms[i], inverse, -center);
-      const F64 square = select(block.valid(i), deviation * deviation, 0.0);
-      const F64 head = squares.head + square;
-      const F64 lost = lesser_of(squares.head, square) - (head - greater_of(squares.head, square));
-      squares = {head, squares.tail + lost};
-    });
-  }
-
-  JR_OUTLINE void merge(WideMoments other) {
-    rescale(greater_of(unit, other.unit));
-    other.rescale(unit);
-    include(other.count, other.sum);
-    other.move_center(center);
-    accumulate(squares, other.squares);
-  }
-
-  // The sum of x - center.
-  JR_INLINE F64 excess() const { return remainder_of(sum, center, count); }
-
- private:
-  // Counts terms in, and moves the center to the new mean. Their squares are yet to be added.
-  JR_INLINE void include(F64 terms, Wide total) {
-    accumulate(total, sum);
-    total = normalized(total);
-    move_center(rounded(quotient(total, greater_of(count + terms, F64(1)))));
-    sum = total;
-    count = count + terms;
-  }
-
-  JR_INLINE void rescale(F64 new_unit) {
-    const F64 ratio = unit_ratio(unit, new_unit);
-    *this = {count, new_unit, scaled(sum, ratio), center * ratio, scaled(squares, ratio * ratio)};
-  }
-
-  JR_INLINE void move_center(F64 to) {
-    const Wide step = two_sum(to, -center);
-    accumulate(squares, times(times(step, step), count));
-    accumulate(squares, excess() * step.head * -2.0);
-    center = to;
+  // (exact - |rounded|) / grid, rounded to the nearest integer.
+  JR_INLINE static double steps_beyond(const LongFloat& exact, double rounded, double grid) {
+    const ScaledInteger near(rounded), step(grid);
+    const int dropped = step.exponent + bit_length(step.mantissa) - 1 - exact.exponent;
+    const int shift = near.exponent - exact.exponent;
+    if (dropped < 1 || dropped > 126 || shift < 0 || shift > 126) return 0;  // no sum gives these
+    const Uint128 excess = exact.mantissa - (Uint128{near.mantissa} << shift);
+    const int64_t halves = Int128(excess) >> (dropped - 1);
+    const bool sticky = exact.sticky || (excess & ((Uint128{1} << (dropped - 1)) - 1)) != 0;
+    return (halves >> 1) + ((halves & 1) && (sticky || (halves & 2)));
   }
 };
 
-// For doubles, real or complex. Each part has its own unit, since the larger one may be constant.
-template <int kParts>
-struct WideVariance : Reducer<double> {
-  static constexpr int kOperands = kParts;
-  static constexpr int kOutputs = 4 + 2 * kParts;
-  static constexpr const char* kOutputNames =
-      kParts == 1 ? NarrowVariance::kOutputNames
-                  : "value degrees mean residual mean residual scaled unit";
+template <class T, bool kOfIntegers = false>
+struct ExactVariance : VarianceReducer<T> {
+  using Sum = ExactSum<Value<T>>;
+  using SlowPath = FixedVariance<T>;
+  static constexpr bool kRoundsUp = true;
+  static constexpr bool kNarrow = sizeof(T) == 4;
   static constexpr int kMinBlock = 16;
 
   struct State {
-    WideMoments part[kParts];
+    typename Sum::State terms;
+    WideBounds squares;
   };
 
-  JR_INLINE static State identity() {
-    State state{};
-    state.part[0].unit = unit_for(F64(0));
-    state.part[kParts - 1] = state.part[0];
-    return state;
-  }
+  JR_INLINE static State identity() { return {}; }
 
+  // Q needs more digits than S, since the two cancel. Sixteen squares of floats that lie so close
+  // together as to cancel heavily have an exact sum in a double.
   template <class Block>
   JR_INLINE static void fold(State& state, const Block& block, const Options&) {
-    state.part[0].fold(block, kFirst);
-    if constexpr (kParts == 2) state.part[1].fold(block, kSecond);
+    block.template for_each_run<kNarrow ? 16 : kMaxBlock>([&](const auto& run) JR_LAMBDA {
+      std::conditional_t<kNarrow, NarrowBounds, WideBounds> squares{};
+      state.terms.count = state.terms.count + run.for_each([&](int i) JR_LAMBDA {
+        const F64 x = run.wide(i, 0);
+        state.terms.sum.add(x);
+        squares.add_product(x, x);
+      });
+      if constexpr (kNarrow) {
+        state.squares.merge({squares.upper, {F64(0), add_up(squares.upper, squares.negated)}});
+      } else {
+        state.squares.merge(squares);
+      }
+    });
+    Sum::count_specials(state.terms, block);
   }
 
   JR_INLINE static void merge(State& state, const State& other) {
-    for (int p = 0; p < kParts; ++p) state.part[p].merge(other.part[p]);
+    Sum::merge(state.terms, other.terms);
+    state.squares.merge(other.squares);
   }
 
-  JR_INLINE static Finished<double, kOutputs> finish(const State& state, const Options& options,
-                                                     int) {
-    const F64 count = state.part[0].count;
-    Finished<double, kOutputs> result{};
-    Wide spread{};
-    F64 unit = unit_for(F64(0));
-    for (int p = 0; p < kParts; ++p) {
-      const WideMoments& part = state.part[p];
-      const F64 residual = part.excess() / count;
-      Wide own = part.squares;
-      accumulate(own, -part.excess() * residual);
-      const F64 own_unit = select(own.head != 0.0, part.unit, unit),
-                larger = greater_of(own_unit, unit);
-      const F64 old_ratio = unit_ratio(unit, larger), own_ratio = unit_ratio(own_unit, larger);
-      spread = scaled(spread, old_ratio * old_ratio);
-      accumulate(spread, scaled(own, own_ratio * own_ratio));
-      unit = larger;
-      result.values[2 + 2 * p] = select(count > 0.0, part.center * part.unit, kNan);
-      result.values[3 + 2 * p] = residual * part.unit;
+  JR_INLINE static Finished<T, 6> finish(const State& state, const Options& options,
+                                         int live_lanes) {
+    const F64 n = state.terms.count, degrees = degrees_of_freedom(n, options);
+    const Ball sum = state.terms.sum.ball();
+    const auto [squared_spread, is_zero] = spread_of<!kNarrow>(sum, state.squares, n);
+    // A float's bounds show an infinite term, and a double's count does.
+    const auto defined = is_finite(kNarrow ? sum.head : n) & (n > 0.0) & (degrees > 0.0);
+    auto [value, certain] = round_quotient(squared_spread, n, degrees, options);
+    const auto known = mask_for<T>(is_zero | !defined);
+    if constexpr (kNarrow) {
+      if (!all_of(certain | known)) settle_ties(state, degrees, options, value, certain);
     }
-    const auto sized = finish_power<2>(spread, unit, count, options);
-    result.values[0] = sized.values[0];
-    result.values[kOutputs - 2] = sized.values[1];
-    result.values[kOutputs - 1] = sized.values[2];
-    result.values[1] = degrees_of_freedom(count, options);
+    value = select(known, cast<T>(select(defined, F64(0), kNan)), value);
+    const auto sized =
+        with_unit_of_one<T>(value, certain | known, known, options, options.results > 4);
+    Finished<T, 6> result{{value}, sized.decided};
+    if (options.results == 1) return result;
+
+    const auto mean =
+        Sum::finish(state.terms, {.divide = true, .format = options.format}, live_lanes);
+    result = {{value, cast<T>(degrees), mean.values[0], Lanes<T>(0), value, sized.values[2]},
+              MaskOf<T>(sized.decided & mean.decided)};
+    // An infinite term hides the count of doubles, which the degrees need.
+    if constexpr (!kNarrow) result.decided = result.decided & is_finite(n);
+    if (options.results <= 3) return result;
+    const F64 center = cast<double>(mean.values[0]);
+    const F64 grid = ExactVariance::residual_grid(cast<double>(value), center, options);
+    if (!any_of(grid > 0.0)) return result;
+    const auto [residual, settled] = round_residual(sum, n, center, grid);
+    result.values[3] = cast<T>(select(grid > 0.0, residual, 0.0));
+    result.decided = result.decided & mask_for<T>(settled | (grid == 0.0));
     return result;
+  }
+
+ private:
+  struct Spread {
+    Ball ball;
+    MaskOf<double> is_zero;
+  };
+
+  // n Q - S^2. Its radius can be 0 only with kFindsExact.
+  template <bool kFindsExact>
+  JR_INLINE static Spread spread_of(const Ball& s, const WideBounds& squares, F64 n) {
+    const Wide product = two_product(n, squares.head), square = two_product(s.head, s.head);
+    const Wide difference = two_sum(product.head, -square.head),
+               lost = two_product(n, squares.lost.upper);
+    const Wide cross = kNarrow ? Wide{} : two_product(s.head * -2.0, s.tail);
+    Wide tail{difference.tail, F64(0)};
+    const auto add = [&](F64 x) JR_LAMBDA {
+      const Wide step = two_sum(tail.head, x);
+      tail = {step.head, tail.tail + magnitude(step.tail)};
+    };
+    add(product.tail), add(-square.tail), add(lost.head);
+    if constexpr (!kNarrow) add(cross.head), add(-s.tail * s.tail);
+    const F64 width = n * (squares.lost.upper + squares.lost.negated) +
+                      (magnitude(s.head) * 2.0 + s.radius) * s.radius;
+    const Wide center = two_sum(difference.head, tail.head);
+    F64 radius = width * 2.0 + product.head * 0x1p-98 + magnitude(lost.head) * 0x1p-50 + 0x1p-1000;
+    if constexpr (kFindsExact) {
+      const F64 errors = width + tail.tail + magnitude(lost.tail) + magnitude(cross.tail) +
+                         magnitude(fused(s.tail, s.tail, -s.tail * s.tail));
+      const auto clear_of_underflow =
+          (magnitude(s.head) > 0x1p-300) & ((s.tail == 0.0) | (magnitude(s.tail) > 0x1p-400));
+      radius = select((errors == 0.0) & clear_of_underflow, F64(0), radius);
+    }
+    // Terms that are not all equal differ by a last place of the largest, in n - 1 pairs or more.
+    const F64 least =
+        (n - 1.0) * (kOfIntegers ? n * n * 0.5 : square.head * (kNarrow ? 0x1p-49 : 0x1p-107));
+    const auto all_equal = (center.head + radius * 2.0) * (n * n) < least;
+    const auto all_zero = (squares.head == 0.0) & (squares.lost.upper == 0.0);
+    const MaskOf<double> is_zero = (all_equal & is_finite(least)) | all_zero | (n == 1.0) |
+                                   ((center.head == 0.0) & (radius == 0.0));
+    return {{center.head, center.tail, radius}, is_zero};
+  }
+
+  JR_INLINE static Rounded<T> round_quotient(const Ball& squared_spread, F64 n, F64 degrees,
+                                             const Options& options) {
+    if constexpr (kNarrow) {
+      const F64 inverse = F64(1) / (n * degrees);
+      const F64 slack = squared_spread.radius + magnitude(squared_spread.head) * 0x1p-50;
+      const Interval ends{(squared_spread.head - slack) * inverse,
+                          (squared_spread.head + slack) * inverse};
+      return (options.root ? ends.root() : ends).round(options.format);
+    } else {
+      const Ball variance = squared_spread.divided_by(n).divided_by(degrees);
+      return (options.root ? variance.root() : variance).round(options.format);
+    }
+  }
+
+  // A result that is a tie is a double too, and no step on the way to it is rounded.
+  JR_OUTLINE static void settle_ties(const State& state, const F64& degrees, const Options& options,
+                                     F32& value, MaskOf<float>& certain) {
+    const F64 n = state.terms.count;
+    const Ball squared_spread = spread_of<true>(state.terms.sum.ball(), state.squares, n).ball;
+    const Wide divisor = two_product(n, degrees);
+    const F64 variance = squared_spread.head / divisor.head, root = square_root(variance);
+    const F64 errors = squared_spread.radius + magnitude(squared_spread.tail) +
+                       magnitude(divisor.tail) +
+                       magnitude(fused(variance, divisor.head, -squared_spread.head)) +
+                       (options.root ? magnitude(fused(root, root, -variance)) : F64(0));
+    const auto exact = mask_for<float>(errors == 0.0);
+    value =
+        select(exact, cast<float>(round_to(options.format, options.root ? root : variance)), value);
+    certain = certain | exact;
+  }
+
+  JR_INLINE static Rounded<double> round_residual(const Ball& sum, F64 n, F64 mean, F64 grid) {
+    const Wide left = two_sum(fused(-n, mean, sum.head), sum.tail);
+    const F64 residual = left.head / n;
+    const auto inexact =
+        (sum.radius != 0.0) | (left.tail != 0.0) | (fused(-residual, n, left.head) != 0.0);
+    const F64 slack = select(inexact, sum.radius * 2.0 / n + magnitude(residual) * 0x1p-50, 0.0);
+    const F64 magic = grid * Float<double>::kIntegerMagic;
+    const F64 top = (residual + slack) + magic;
+    return Rounded<double>(
+        top - magic, (top == (residual - slack) + magic) & is_finite(top) & (grid > 0x1p-900));
+  }
+};
+
+// For 64-bit integers, which no double holds. Each is a + b, and its square is a a + 2 a b + b b.
+template <class OfDoubles>
+struct IntegerVariance : Reducer<int64_t, double, double> {
+  static constexpr bool kIsSlow = std::is_void_v<typename OfDoubles::SlowPath>;
+  using SlowPath = std::conditional_t<kIsSlow, void, IntegerVariance<FixedVariance<double>>>;
+  using State = typename OfDoubles::State;
+  static constexpr int kOutputs = OfDoubles::kOutputs;
+  static constexpr const char* kOutputNames = OfDoubles::kOutputNames;
+  static constexpr bool kRoundsUp = OfDoubles::kRoundsUp;
+  static constexpr int kMinBlock = OfDoubles::kMinBlock;
+
+  JR_INLINE static State identity() { return {}; }
+
+  template <class Block>
+  JR_INLINE static void fold(State& state, const Block& block, const Options& options) {
+    const double wrap = options.is_unsigned ? 0x1p64 : 0;
+    const F64 count = block.for_each([&](int i) JR_LAMBDA {
+      const auto [high, b] = LongInteger<int32_t>::read(block, i);
+      add(state, select(high < 0.0, high + wrap, high), b);
+    });
+    if constexpr (kIsSlow) {
+      state.sum.count = state.sum.count + count;
+    } else {
+      state.terms.count = state.terms.count + count;
+    }
+  }
+
+  JR_INLINE static void merge(State& state, const State& other) { OfDoubles::merge(state, other); }
+
+  template <class Read>
+    requires kIsSlow
+  JR_INLINE static void merge(State& state, const State& other, Read read) {
+    OfDoubles::merge(state, other, read);
+  }
+
+  JR_INLINE static Finished<double, 6> finish(State& state, const Options& options,
+                                              int live_lanes) {
+    return OfDoubles::finish(state, options, live_lanes);
+  }
+
+ private:
+  JR_INLINE static void add(State& state, const F64& a, const F64& b) {
+    if constexpr (kIsSlow) {
+      state.sum.finite.reserve(2), state.squares.finite.reserve(6);
+      state.sum.template add<Form::kSum, false>({a, b});
+      for (const Parts& factors : {Parts{a, a}, Parts{a + a, b}, Parts{b, b}})
+        state.squares.template add<Form::kProduct, false>(factors);
+    } else {
+      state.terms.sum.add(a), state.terms.sum.add(b);
+      state.squares.add_product(a, a), state.squares.add_product(a + a, b),
+          state.squares.add_product(b, b);
+    }
   }
 };
 
 template <class Registrar>
 void register_variance(Registrar r) {
-  constexpr Complex kPair = Complex::kAsPair;
-  r.template add<NarrowVariance, WideVariance<1>>("var", {.divide = true});
-  r.template add<NarrowVariance, WideVariance<1>>("std", {.divide = true, .root = true});
-  r.template add<WideVariance<2>>("var", {.complex = kPair, .divide = true});
-  r.template add<WideVariance<2>>("std", {.complex = kPair, .divide = true, .root = true});
+  using OfIntegers = IntegerVariance<ExactVariance<double, true>>;
+  for (const bool root : {false, true}) {
+    const KernelName name = root ? KernelName{"std", "exact_std"} : KernelName{"var", "exact_var"};
+    Options options{.divide = true, .root = root};
+    r.template add<ExactVariance<float>, ExactVariance<double>, OfIntegers>(name, options);
+    options.is_unsigned = true;
+    r.template add<OfIntegers>(name, options);
+  }
 }
 
 }  // namespace jaxreduce::inline JR_TARGET

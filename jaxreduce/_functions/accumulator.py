@@ -6,7 +6,8 @@ from typing import Any
 import jax
 from jax.typing import DTypeLike
 
-from jaxreduce._functions import arguments, stored_form, tally
+from jaxreduce._families.accumulator import stored_form
+from jaxreduce._functions import arguments, tally
 from jaxreduce._functions.arguments import Axis, AxisName
 from jaxreduce._functions.tally import Tally
 from jaxreduce._functions.variance import checked_ddof

@@ -217,7 +217,7 @@ def without_nan(groups: Along, x: Array, dtype: DType) -> Along:
     if (
         dtypes.is_complex(x.dtype)
         or not jnp.issubdtype(dtype, jnp.floating)
-        or dtype in dtypes.NARROW
+        or dtype in dtypes.WIDENED
     ):
         return groups.only(~jnp.isnan(x))
     return dataclasses.replace(groups, skip_nan=True)

@@ -5,6 +5,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxreduce._families.extremes import real_extreme
+from jaxreduce._families.mean import weighted_mean
 from jaxreduce._functions import arguments
 from jaxreduce._functions.arguments import Axis, squeeze
 from jaxreduce._functions.boundary import public
@@ -13,13 +15,11 @@ from jaxreduce._functions.sums import mean_of
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.call import Operands, Outputs
 from jaxreduce._kernels.dtypes import DType
-from jaxreduce._lowering.integers import in_pieces, is_long_integer
 from jaxreduce._primitives.elementwise import exponent_of, keep, loadable, power_of_two, scaled
-from jaxreduce._primitives.extremes import real_extreme
 from jaxreduce._primitives.groups import Along
+from jaxreduce._primitives.integers import in_pieces, is_long_integer
 from jaxreduce._primitives.linear import broadcast_with
 from jaxreduce._primitives.slopes import with_slopes
-from jaxreduce._primitives.weighted import weighted_mean
 
 
 def aligned_weights(name: str, x: Array, weights: ArrayLike, axis: Axis) -> Array:

@@ -16,8 +16,8 @@ import numpy as np
 from jax import Array
 
 from jaxreduce import _compat
-from jaxreduce._functions import deferred
 from jaxreduce._kernels import dtypes
+from jaxreduce._primitives import deferred
 from jaxreduce._primitives.stored import entering, with_stored_cotangent
 
 F = TypeVar("F", bound=Callable[..., Any])

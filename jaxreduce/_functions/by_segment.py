@@ -12,24 +12,23 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxreduce._families import logical, logsumexp
+from jaxreduce._families.extremes import real_extreme
+from jaxreduce._families.mean import mean_or_zero, weighted_mean, weighted_sum
+from jaxreduce._families.prod import product
+from jaxreduce._families.variance import variance
 from jaxreduce._functions import arguments
 from jaxreduce._functions.boundary import public
 from jaxreduce._functions.indices import clipped, show_to_checkify
-from jaxreduce._functions.variance import checked_ddof, variance_kernel
+from jaxreduce._functions.variance import checked_ddof
 from jaxreduce._kernels import dtypes
 from jaxreduce._lowering.ids import as_index
-from jaxreduce._lowering.integers import in_pieces, is_rounded_by
 from jaxreduce._lowering.specs import replicated, shard_rows_alike
-from jaxreduce._primitives import logical, softmax
 from jaxreduce._primitives.elementwise import both, by_parts, keep, nan_where, same
-from jaxreduce._primitives.extremes import real_extreme
 from jaxreduce._primitives.groups import ById
+from jaxreduce._primitives.integers import exact_kernel, in_pieces, is_rounded_by
 from jaxreduce._primitives.linear import broadcast, broadcast_with
-from jaxreduce._primitives.products import product
 from jaxreduce._primitives.segments import MAX_ROWS
-from jaxreduce._primitives.sums import mean_or_zero
-from jaxreduce._primitives.variance import variance
-from jaxreduce._primitives.weighted import weighted_mean, weighted_sum
 
 NOWHERE = 2**31 - 1  # beyond every row
 
@@ -82,11 +81,11 @@ def _max(groups: ById, x: Array) -> Array:
 
 
 def _logsumexp(groups: ById, x: Array) -> Array:
-    return softmax.logsumexp(groups, x, dtype=dtypes.inexact_of(x.dtype))["value"]
+    return logsumexp.logsumexp(groups, x, dtype=dtypes.inexact_of(x.dtype))["value"]
 
 
 def _softmax(groups: ById, x: Array) -> Array:
-    y = softmax.softmax(groups, x, softmax.parts_of(groups, x), empty_is_zero=True)
+    y = logsumexp.softmax(groups, x, logsumexp.parts_of(groups, x), empty_is_zero=True)
     return y.astype(dtypes.inexact_of(x.dtype))
 
 
@@ -110,7 +109,7 @@ def _weighted(groups: ById, x: Array, w: Array, *, mean: bool) -> Array:
 
 def _spread(operation: str, groups: ById, x: Array, ddof: float) -> Array:
     dtype = dtypes.inexact_of(x.dtype)
-    kernel, real = variance_kernel(operation, dtype, x), dtypes.real_of(dtype)
+    kernel, real = exact_kernel(operation, dtype, x), dtypes.real_of(dtype)
     return variance(groups, x, None, kernel=kernel, ddof=ddof, dtype=real)["value"]
 
 

@@ -11,14 +11,15 @@ from jax.typing import DTypeLike
 
 from jaxreduce._functions import arguments
 from jaxreduce._functions.boundary import public
-from jaxreduce._functions.contractions import as_twin_does, product
+from jaxreduce._functions.matmul import as_twin_does, product
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.call import Operands
 from jaxreduce._kernels.dtypes import DType
 from jaxreduce._kernels.labels import Labels
 from jaxreduce._primitives.elementwise import converted
-from jaxreduce._primitives.linear import sum_call, sum_p
+from jaxreduce._primitives.linear import sum_call
 from jaxreduce._primitives.moves import moved
+from jaxreduce._primitives.reduce import reduce
 
 ASSUMED_SIZE = 8  # for choosing a path. JAX takes a symbolic size for the same.
 
@@ -48,7 +49,7 @@ def _alone(x: Array, labels: Labels, kept: Labels, dtype: DType) -> Array:
     x = x if dtype.itemsize <= x.dtype.itemsize else converted(x, dtype)
     if axes or x.dtype != dtype:
         call = sum_call(axes, x.dtype).giving(value=dtype)
-        x = lax.squeeze(sum_p(call, Operands(x))["value"], axes)
+        x = lax.squeeze(reduce(call, Operands(x))["value"], axes)
     left = [label for label in labels if label in kept]
     return lax.transpose(x, [left.index(label) for label in kept])
 

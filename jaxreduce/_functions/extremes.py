@@ -6,12 +6,12 @@ from typing import Any
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxreduce._families.extremes import extreme
 from jaxreduce._functions import arguments
 from jaxreduce._functions.arguments import Axis, AxisName, squeeze
 from jaxreduce._functions.boundary import public
 from jaxreduce._kernels import dtypes
 from jaxreduce._primitives.elementwise import converted
-from jaxreduce._primitives.extremes import extreme
 from jaxreduce._primitives.groups import Along
 
 

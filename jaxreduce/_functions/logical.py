@@ -3,10 +3,10 @@
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxreduce._families import logical
 from jaxreduce._functions import arguments
 from jaxreduce._functions.arguments import Axis, squeeze
 from jaxreduce._functions.boundary import public
-from jaxreduce._primitives import logical
 
 
 @public()

@@ -7,24 +7,24 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxreduce._functions import arguments
-from jaxreduce._functions.arguments import Axis, AxisName, squeeze
-from jaxreduce._functions.boundary import public
-from jaxreduce._kernels import dtypes
-from jaxreduce._kernels.call import Operands
-from jaxreduce._primitives import logical
-from jaxreduce._primitives import softmax as rules
-from jaxreduce._primitives.elementwise import converted, direction, keep, loadable, nan_where, widen
-from jaxreduce._primitives.groups import Along
-from jaxreduce._primitives.segments import as_index, wrapped
-from jaxreduce._primitives.slopes import with_slopes
-from jaxreduce._primitives.weighted_logsumexp import (
+from jaxreduce._families import logical
+from jaxreduce._families import logsumexp as rules
+from jaxreduce._families.logsumexp.weighted import (
     complex_drops,
     complex_exp,
     complex_peak,
     complex_sum,
     weighted_logsumexp,
 )
+from jaxreduce._functions import arguments
+from jaxreduce._functions.arguments import Axis, AxisName, squeeze
+from jaxreduce._functions.boundary import public
+from jaxreduce._kernels import dtypes
+from jaxreduce._kernels.call import Operands
+from jaxreduce._primitives.elementwise import converted, direction, keep, loadable, nan_where, widen
+from jaxreduce._primitives.groups import Along
+from jaxreduce._primitives.segments import as_index, wrapped
+from jaxreduce._primitives.slopes import with_slopes
 
 
 def _complex_logsumexp(groups: Along, z: Array, b: Array | None = None) -> tuple[Array, Array]:

@@ -6,21 +6,20 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxreduce._families import logical, norms
+from jaxreduce._families.extremes import extreme
 from jaxreduce._functions import arguments
 from jaxreduce._functions.arguments import Axis, AxisName, squeeze
 from jaxreduce._functions.boundary import public
 from jaxreduce._functions.extremes import require_terms
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.catalogue import find
-from jaxreduce._primitives import logical, norms
 from jaxreduce._primitives.elementwise import loadable, widen
-from jaxreduce._primitives.extremes import extreme
 from jaxreduce._primitives.groups import Along
-from jaxreduce._primitives.linear import sum_p
 
 
 def _norm(
-    operation: str, degree: int, terms: tuple[Along, Array], dtype: DTypeLike | None, keepdims: bool
+    operation: str, terms: tuple[Along, Array], dtype: DTypeLike | None, keepdims: bool
 ) -> Array:
     groups, x = terms
     has_root = find(operation, dtypes.FLOAT32).root
@@ -41,10 +40,10 @@ def _norm(
         x = x if jnp.can_cast(x.dtype, real) else x.astype(real)
         if has_root:
             real = read_as = dtypes.inexact_of(real)
-        elif degree == 1 and dtypes.is_unsigned(real):
-            found = groups.reduce(sum_p, find("sum", real), {"value": real}, x)
+        elif norms.DEGREES[operation] == 1 and dtypes.is_unsigned(real):
+            found = groups.reduce(find("sum", real), {"value": real}, x)
             return squeeze(found["value"], groups, keepdims)
-    found = norms.norm(groups, x, kernel=find(operation, read_as), degree=degree, dtype=real)
+    found = norms.norm(groups, x, kernel=find(operation, read_as), dtype=real)
     return squeeze(found["value"].astype(wanted), groups, keepdims)
 
 
@@ -64,7 +63,7 @@ def l1_norm(
     7.0
     """
     terms = arguments.terms("l1_norm", a, axis, where, axis_name=axis_name)
-    return _norm("l1_norm", 1, terms, dtype, keepdims)
+    return _norm("l1_norm", terms, dtype, keepdims)
 
 
 @public()
@@ -83,7 +82,7 @@ def l2_norm(
     260.0
     """
     terms = arguments.terms("l2_norm", a, axis, where, axis_name=axis_name)
-    return _norm("l2_norm", 2, terms, dtype, keepdims)
+    return _norm("l2_norm", terms, dtype, keepdims)
 
 
 @public()
@@ -102,7 +101,7 @@ def l3_norm(
     6.0
     """
     terms = arguments.terms("l3_norm", a, axis, where, axis_name=axis_name)
-    return _norm("l3_norm", 3, terms, dtype, keepdims)
+    return _norm("l3_norm", terms, dtype, keepdims)
 
 
 @public()
@@ -121,7 +120,7 @@ def sum_squares(
     25.0
     """
     terms = arguments.terms("sum_squares", a, axis, where, axis_name=axis_name)
-    return _norm("sum_squares", 2, terms, dtype, keepdims)
+    return _norm("sum_squares", terms, dtype, keepdims)
 
 
 @public()
@@ -148,11 +147,8 @@ def vector_norm(
     dtype = dtypes.real_of(dtypes.inexact_of(a.dtype))
     if order == 2:  # jax.numpy sums the squares of integers first, which promotes them
         dtype = dtypes.real_of(dtypes.inexact_of(dtypes.promote_integers(a.dtype)))
-    if order in (1, 2, 3):
-        degree = int(order)
-        return _norm(
-            f"l{degree}_norm", degree, (groups, a), dtype if degree > 1 else None, keepdims
-        )
+    if op := {1.0: "l1_norm", 2.0: "l2_norm", 3.0: "l3_norm"}.get(order):
+        return _norm(op, (groups, a), dtype if order > 1 else None, keepdims)
     if order == 0:
         result = logical.count_nonzero(groups, a).astype(dtype)
     elif math.isinf(order):

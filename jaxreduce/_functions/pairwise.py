@@ -10,19 +10,19 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxreduce import _compat
+from jaxreduce._families import logical
+from jaxreduce._families.variance import distance
 from jaxreduce._functions import arguments
 from jaxreduce._functions.arguments import Axis, AxisName, squeeze
 from jaxreduce._functions.boundary import public
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.dtypes import DType
-from jaxreduce._lowering.integers import in_pieces, is_rounded_by
-from jaxreduce._primitives import linear, logical
+from jaxreduce._primitives import linear
 from jaxreduce._primitives.elementwise import (
     loadable,
 )
 from jaxreduce._primitives.groups import Along
-from jaxreduce._primitives.sums import exact_kernel
-from jaxreduce._primitives.variance import distance
+from jaxreduce._primitives.integers import exact_kernel, in_pieces, is_rounded_by
 
 
 def conjugate_dot(groups: Along, x: Array, y: Array, dtype: DType, read_as: DType) -> Array:
@@ -153,6 +153,6 @@ def squared_distance(
     dtype = dtypes.inexact_of(jnp.result_type(x, y))
     groups, arrays = arguments.operands(name, axis, where, a=x, b=y)
     x, y = (loadable(v, dtype) for v in arrays)
-    kernel = exact_kernel("exact_squared_distance", dtype, x, y)
+    kernel = exact_kernel("squared_distance", dtype, x, y)
     found = distance(groups, x, y, kernel=kernel, ddof=0.0, dtype=dtypes.real_of(dtype))
     return squeeze(found["value"], groups, keepdims)

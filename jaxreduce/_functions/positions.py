@@ -6,12 +6,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxreduce._families.extremes import position
 from jaxreduce._functions import arguments
 from jaxreduce._functions.arguments import squeeze
 from jaxreduce._functions.boundary import public
 from jaxreduce._functions.extremes import require_terms
 from jaxreduce._kernels import dtypes
-from jaxreduce._primitives.extremes import position
 from jaxreduce._primitives.groups import Along
 
 

@@ -8,12 +8,21 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxreduce._functions import arguments, extremes, logical, logsumexp, norms, products, sums
+from jaxreduce._families import logsumexp as rules
+from jaxreduce._functions import (
+    arguments,
+    extremes,
+    logical,
+    logsumexp,
+    norms,
+    prod,
+    sums,
+    variance,
+)
 from jaxreduce._functions.arguments import Axis, squeeze
 from jaxreduce._functions.boundary import public
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.dtypes import DType
-from jaxreduce._primitives import softmax
 from jaxreduce._primitives.elementwise import (
     converted,
     loadable,
@@ -25,12 +34,14 @@ _TYPED: tuple[Callable[..., Array], ...] = (
     sums.sum,
     sums.nansum,
     sums.mean,
-    products.prod,
-    products.nanprod,
+    prod.prod,
+    prod.nanprod,
     norms.l1_norm,
     norms.l2_norm,
     norms.l3_norm,
     norms.sum_squares,
+    variance.var,
+    variance.std,
 )
 _UNTYPED: tuple[Callable[..., Any], ...] = (
     extremes.min,
@@ -39,7 +50,7 @@ _UNTYPED: tuple[Callable[..., Any], ...] = (
     logical.any,
     logsumexp.logsumexp,
 )
-_BY_NAME = {function.__name__: function for function in _TYPED + _UNTYPED}
+BY_NAME = {function.__name__: function for function in _TYPED + _UNTYPED}
 
 
 @public()
@@ -60,9 +71,9 @@ def reduce(
     >>> print(jr.reduce(jnp.ones((2, 3)), "sum", [-1, 1]))
     [3. 3.]
     """
-    if not isinstance(op, str) or op not in _BY_NAME:
-        raise ValueError(f"jr.reduce: `op` is {op!r}. Pass one of {', '.join(sorted(_BY_NAME))}.")
-    x, function = arguments.array("reduce", a), _BY_NAME[op]
+    if not isinstance(op, str) or op not in BY_NAME:
+        raise ValueError(f"jr.reduce: `op` is {op!r}. Pass one of {', '.join(sorted(BY_NAME))}.")
+    x, function = arguments.array("reduce", a), BY_NAME[op]
     axis = None
     if arguments.static("reduce", "axes", axes) is not None:
         listed = axes if isinstance(axes, Sequence) else np.atleast_1d(np.asarray(axes))
@@ -82,7 +93,7 @@ def _in_dtype(
     """Converts the input to `dtype` for a function that has no such argument."""
     if function is logsumexp.logsumexp and jnp.issubdtype(dtype, jnp.floating):
         groups = Along(arguments.axes("reduce", axis, x.ndim))
-        return squeeze(softmax.logsumexp(groups, x, dtype=dtype)["value"], groups, keepdims)
+        return squeeze(rules.logsumexp(groups, x, dtype=dtype)["value"], groups, keepdims)
     # A conversion that keeps the order commutes with selection, so it can wait for the result.
     if not dtypes.is_inexact(dtype) and not jnp.can_cast(x.dtype, dtype):
         x = x.astype(dtype)

@@ -1,6 +1,7 @@
 """Reductions of rows by segment id."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,6 +12,28 @@ from jax.typing import ArrayLike
 
 from jaxreduce._functions import arguments
 from jaxreduce._functions.by_segment import run
+
+
+def _with_the_common_arguments(name: str, docstring: str) -> Callable[..., Array]:
+    def function(
+        data: ArrayLike,
+        segment_ids: ArrayLike,
+        num_segments: int | None = None,
+        indices_are_sorted: bool = False,
+        unique_indices: bool = False,
+        bucket_size: int | None = None,
+        mode: Any = None,
+        out_sharding: Any = None,
+        *,
+        where: ArrayLike | None = None,
+        skip_nan: bool = False,
+        fill_value: ArrayLike | None = None,
+    ) -> Array:
+        options = indices_are_sorted, mode, out_sharding, where, skip_nan, fill_value
+        return run(name, data, segment_ids, num_segments, *options)
+
+    function.__name__, function.__qualname__, function.__doc__ = name, name, docstring
+    return function
 
 
 def segment_sum(
@@ -64,73 +87,34 @@ def segment_mean(
     return run("segment_mean", data, segment_ids, num_segments, *options, weights=weights)
 
 
-def segment_prod(
-    data: ArrayLike,
-    segment_ids: ArrayLike,
-    num_segments: int | None = None,
-    indices_are_sorted: bool = False,
-    unique_indices: bool = False,
-    bucket_size: int | None = None,
-    mode: Any = None,
-    out_sharding: Any = None,
-    *,
-    where: ArrayLike | None = None,
-    skip_nan: bool = False,
-    fill_value: ArrayLike | None = None,
-) -> Array:
+segment_prod = _with_the_common_arguments(
+    "segment_prod",
     """`jax.ops.segment_prod`, with no overflow on the way, and derivatives at zeros and repeats.
 
     >>> print(jr.segment_prod(jnp.array([2.0, 3.0, 4.0]), jnp.array([0, 0, 1])))
     [6. 4.]
-    """
-    options = indices_are_sorted, mode, out_sharding, where, skip_nan, fill_value
-    return run("segment_prod", data, segment_ids, num_segments, *options)
+    """,
+)
 
 
-def segment_min(
-    data: ArrayLike,
-    segment_ids: ArrayLike,
-    num_segments: int | None = None,
-    indices_are_sorted: bool = False,
-    unique_indices: bool = False,
-    bucket_size: int | None = None,
-    mode: Any = None,
-    out_sharding: Any = None,
-    *,
-    where: ArrayLike | None = None,
-    skip_nan: bool = False,
-    fill_value: ArrayLike | None = None,
-) -> Array:
+segment_min = _with_the_common_arguments(
+    "segment_min",
     """`jax.ops.segment_min`. Tied rows share the gradient evenly.
 
     >>> print(jr.segment_min(jnp.array([2.0, 3.0]), jnp.array([0, 0]), 2))
     [ 2. inf]
-    """
-    options = indices_are_sorted, mode, out_sharding, where, skip_nan, fill_value
-    return run("segment_min", data, segment_ids, num_segments, *options)
+    """,
+)
 
 
-def segment_max(
-    data: ArrayLike,
-    segment_ids: ArrayLike,
-    num_segments: int | None = None,
-    indices_are_sorted: bool = False,
-    unique_indices: bool = False,
-    bucket_size: int | None = None,
-    mode: Any = None,
-    out_sharding: Any = None,
-    *,
-    where: ArrayLike | None = None,
-    skip_nan: bool = False,
-    fill_value: ArrayLike | None = None,
-) -> Array:
+segment_max = _with_the_common_arguments(
+    "segment_max",
     """`jax.ops.segment_max`. Tied rows share the gradient evenly.
 
     >>> print(jr.segment_max(jnp.array([2.0, 3.0]), jnp.array([0, 0]), 2))
     [  3. -inf]
-    """
-    options = indices_are_sorted, mode, out_sharding, where, skip_nan, fill_value
-    return run("segment_max", data, segment_ids, num_segments, *options)
+    """,
+)
 
 
 def segment_var(
@@ -181,77 +165,38 @@ def segment_std(
     return run("segment_std", data, segment_ids, num_segments, *options, ddof=ddof)
 
 
-def segment_argmin(
-    data: ArrayLike,
-    segment_ids: ArrayLike,
-    num_segments: int | None = None,
-    indices_are_sorted: bool = False,
-    unique_indices: bool = False,
-    bucket_size: int | None = None,
-    mode: Any = None,
-    out_sharding: Any = None,
-    *,
-    where: ArrayLike | None = None,
-    skip_nan: bool = False,
-    fill_value: ArrayLike | None = None,
-) -> Array:
+segment_argmin = _with_the_common_arguments(
+    "segment_argmin",
     """The index of the row with the least element of each segment, or -1 if it is empty.
 
     Ties and NaNs go to the first such row.
 
     >>> print(jr.segment_argmin(jnp.array([2.0, 6.0, 5.0]), jnp.array([0, 0, 1]), 3))
     [ 0  2 -1]
-    """
-    options = indices_are_sorted, mode, out_sharding, where, skip_nan, fill_value
-    return run("segment_argmin", data, segment_ids, num_segments, *options)
+    """,
+)
 
 
-def segment_argmax(
-    data: ArrayLike,
-    segment_ids: ArrayLike,
-    num_segments: int | None = None,
-    indices_are_sorted: bool = False,
-    unique_indices: bool = False,
-    bucket_size: int | None = None,
-    mode: Any = None,
-    out_sharding: Any = None,
-    *,
-    where: ArrayLike | None = None,
-    skip_nan: bool = False,
-    fill_value: ArrayLike | None = None,
-) -> Array:
+segment_argmax = _with_the_common_arguments(
+    "segment_argmax",
     """The index of the row with the greatest element of each segment, or -1 if it is empty.
 
     Ties and NaNs go to the first such row.
 
     >>> print(jr.segment_argmax(jnp.array([2.0, 6.0, 5.0]), jnp.array([0, 0, 1]), 3))
     [ 1  2 -1]
-    """
-    options = indices_are_sorted, mode, out_sharding, where, skip_nan, fill_value
-    return run("segment_argmax", data, segment_ids, num_segments, *options)
+    """,
+)
 
 
-def segment_logsumexp(
-    data: ArrayLike,
-    segment_ids: ArrayLike,
-    num_segments: int | None = None,
-    indices_are_sorted: bool = False,
-    unique_indices: bool = False,
-    bucket_size: int | None = None,
-    mode: Any = None,
-    out_sharding: Any = None,
-    *,
-    where: ArrayLike | None = None,
-    skip_nan: bool = False,
-    fill_value: ArrayLike | None = None,
-) -> Array:
+segment_logsumexp = _with_the_common_arguments(
+    "segment_logsumexp",
     """`logsumexp` of each segment, or -inf if it is empty.
 
     >>> print(jr.segment_logsumexp(jnp.array([1000.0, 0.0]), jnp.array([0, 0]), 2))
     [1000.  -inf]
-    """
-    options = indices_are_sorted, mode, out_sharding, where, skip_nan, fill_value
-    return run("segment_logsumexp", data, segment_ids, num_segments, *options)
+    """,
+)
 
 
 def segment_softmax(

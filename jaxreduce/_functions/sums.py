@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxreduce import _compat
+from jaxreduce._families import logical
 from jaxreduce._functions import arguments
 from jaxreduce._functions.arguments import Axis, AxisName, squeeze
 from jaxreduce._functions.boundary import public
@@ -16,14 +17,13 @@ from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.call import Operands
 from jaxreduce._kernels.catalogue import find
 from jaxreduce._kernels.dtypes import DType
-from jaxreduce._primitives import linear, logical
+from jaxreduce._primitives import linear
 from jaxreduce._primitives.elementwise import (
     converted,
     loadable,
 )
 from jaxreduce._primitives.groups import Along
-from jaxreduce._primitives.linear import sum_p
-from jaxreduce._primitives.sums import mean_kernel
+from jaxreduce._primitives.integers import exact_kernel
 
 
 def _add_up(
@@ -46,12 +46,9 @@ def _add_up(
     if dtype.kind == "b":
         truth = logical.any_of(groups, x)
         return truth if start is None else truth | start
-    if not arguments.static(name, "exact", exact) and dtypes.is_inexact(dtype):
-        operation = f"cascade_{operation}"
-    kernel = find(operation, dtype)
-    result = groups.reduce(sum_p, kernel, {"value": dtype}, loadable(x, dtype), initial=start)[
-        "value"
-    ]
+    is_exact = arguments.static(name, "exact", exact) or not dtypes.is_inexact(dtype)
+    kernel = find(operation, dtype, "usual" if is_exact else "inexact")
+    result = groups.reduce(kernel, {"value": dtype}, loadable(x, dtype), initial=start)["value"]
     if imaginary is None:
         return result
     return lax.complex(result, jnp.zeros_like(result) + converted(jnp.asarray(imaginary), dtype))
@@ -114,7 +111,7 @@ def mean_of(
     """The result keeps the reduced axes."""
     result_dtype = arguments.dtype(name, dtype, dtypes.inexact_of(x.dtype))
     if dtype is None and not dtypes.is_inexact(x.dtype):
-        return groups.reduce(sum_p, mean_kernel("mean", x.dtype), {"value": result_dtype}, x)[
+        return groups.reduce(exact_kernel("mean", result_dtype, x), {"value": result_dtype}, x)[
             "value"
         ]
     if dtypes.is_inexact(result_dtype):

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxreduce._families import trees
 from jaxreduce._functions import arguments
 from jaxreduce._functions.arguments import AxisName
 from jaxreduce._functions.boundary import public
@@ -16,9 +17,8 @@ from jaxreduce._functions.sums import sum as exact_sum
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.dtypes import DType
 from jaxreduce._lowering import specs
-from jaxreduce._lowering.integers import in_pieces, is_rounded_by
-from jaxreduce._primitives import trees
 from jaxreduce._primitives.elementwise import loadable
+from jaxreduce._primitives.integers import in_pieces, is_rounded_by
 
 
 def _loaded(x: Array, dtype: DType) -> Array:

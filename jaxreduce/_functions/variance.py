@@ -8,14 +8,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxreduce._families.variance import distance, variance
 from jaxreduce._functions import arguments, sums
 from jaxreduce._functions.arguments import Axis, AxisName, squeeze
 from jaxreduce._functions.boundary import public
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.call import Outputs
-from jaxreduce._kernels.catalogue import Kernel, find
-from jaxreduce._kernels.dtypes import DType
-from jaxreduce._lowering.integers import is_long_integer
 from jaxreduce._lowering.specs import shard_alike
 from jaxreduce._primitives.elementwise import (
     converted,
@@ -23,10 +21,9 @@ from jaxreduce._primitives.elementwise import (
     widen,
 )
 from jaxreduce._primitives.groups import Along
+from jaxreduce._primitives.integers import exact_kernel
 from jaxreduce._primitives.linear import stretched_axes
 from jaxreduce._primitives.slopes import with_slopes
-from jaxreduce._primitives.sums import exact_kernel
-from jaxreduce._primitives.variance import distance, variance
 
 
 def checked_ddof(name: str, ddof: Any, correction: Any) -> Any:
@@ -43,15 +40,6 @@ def checked_ddof(name: str, ddof: Any, correction: Any) -> Any:
     if not is_real or not (isinstance(number, jax.core.Tracer) or np.isfinite(float(number))):
         raise ValueError(f"jr.{name}: `{argument}` is {value!r}. Pass one finite real number.")
     return value if isinstance(value, jax.core.Tracer) else float(value)
-
-
-def variance_kernel(operation: str, dtype: DType, x: Array) -> Kernel:
-    """For "var" or "std" about the mean."""
-    if dtypes.is_complex(x.dtype):
-        return find(operation, dtype)
-    if is_long_integer(x.dtype):
-        return find(f"exact_{operation}", x.dtype)
-    return exact_kernel(f"exact_{operation}", dtype, x)
 
 
 def _given_mean(name: str, x: Array, mean: ArrayLike) -> Array:
@@ -88,15 +76,14 @@ def _spread(
     groups = arguments.without_nan(groups, x, read_as) if skip_nan else groups
     x = loadable(x, read_as)
 
-    operation = "std" if root else "var"
     traced = arguments.with_rank(ddof, x.ndim) if isinstance(ddof, jax.core.Tracer) else None
     options = {"ddof": ddof if traced is None else None, "dtype": real}
     if mean is None:
-        kernel = variance_kernel(operation, read_as, x)
+        kernel = exact_kernel("std" if root else "var", read_as, x)
         found = variance(groups, x, traced, kernel=kernel, parts=parts, **options)
     else:
         center = loadable(_given_mean(name, x, mean), read_as)
-        kernel = exact_kernel(f"exact_{operation}_about", read_as, x, center)
+        kernel = exact_kernel("std_about" if root else "var_about", read_as, x, center)
         found = distance(groups, x, center, traced, kernel=kernel, **options) | {"mean": center}
     return found | {"value": found["value"].astype(wanted)}
 

@@ -41,7 +41,13 @@ def _cap_instruction_set() -> None:
         raise ImportError(
             f"JAXREDUCE_ISA is {cap!r}. Set it to {' or '.join(INSTRUCTION_SETS)}, or unset it."
         )
-    allowed = _cpu.available_instruction_sets()[: INSTRUCTION_SETS.index(cap) + 1]
+    rank = INSTRUCTION_SETS.index
+    allowed = [name for name in _cpu.available_instruction_sets() if rank(name) <= rank(cap)]
+    if not allowed:
+        raise ImportError(
+            "This build of jaxreduce has no kernels that this processor runs and JAXREDUCE_ISA "
+            "allows. Reinstall it with JAXREDUCE_BUILD_ISAS=ALL."
+        )
     _cpu.use_instruction_set(allowed[-1])
 
 

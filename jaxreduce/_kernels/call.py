@@ -27,6 +27,15 @@ class Operands(NamedTuple, Generic[T]):
     def present(self) -> list[T]:
         return [operand for operand in self if operand is not None]
 
+    def roles(self) -> tuple[int, ...]:
+        """The places of those that are present."""
+        return tuple(role for role, operand in enumerate(self) if operand is not None)
+
+    @staticmethod
+    def of(roles: Sequence[int], values: Sequence[U]) -> "Operands[U]":
+        given = dict(zip(roles, values, strict=True))
+        return Operands(given[0], given.get(1), given.get(2), given.get(3))
+
     def map(self, function: Callable[[T], U]) -> "Operands[U]":
         y, mask, initial = (None if v is None else function(v) for v in self[1:])
         return Operands(function(self.x), y, mask, initial)
@@ -36,7 +45,7 @@ class Operands(NamedTuple, Generic[T]):
 
 
 class Call(NamedTuple):
-    """The parameters of a reduction primitive. Results keep the reduced axes, with size 1."""
+    """What a kernel is asked for. Results keep the reduced axes, with size 1."""
 
     kernel: Kernel
     axes: Axes
@@ -44,7 +53,6 @@ class Call(NamedTuple):
     skip_nan: bool = False
     ddof: float | None = 0.0  # None if it is traced. It then comes in the place of `initial`.
     devices: tuple[Any, ...] = ()  # named axes that are reduced too
-    roles: tuple[int, ...] = (0,)  # which fields of Operands are given
     # For x, y and the mask, its axes from the outermost in memory. With this, an operand that vmap
     # maps along another axis than the others is read where it lies.
     orders: tuple[Axes, ...] = ()
@@ -61,17 +69,6 @@ class Call(NamedTuple):
         if unknown := outputs.keys() - set(self.kernel.outputs):
             raise ValueError(f"{self.kernel} has no output {unknown}, only {self.kernel.outputs}.")
         return self._replace(outputs=tuple(outputs.items()))
-
-    def named(self, results: Sequence[Array]) -> Outputs:
-        return {name: result for (name, _), result in zip(self.outputs, results, strict=True)}
-
-    def operands(self, values: Sequence[T]) -> Operands[T]:
-        given = dict(zip(self.roles, values, strict=True))
-        return Operands(given[0], given.get(1), given.get(2), given.get(3))
-
-    def taking(self, operands: Operands[Any]) -> "Call":
-        roles = tuple(role for role, operand in enumerate(operands) if operand is not None)
-        return self._replace(roles=roles)
 
     def result_shape(self, operands: Operands[Any]) -> Shape:
         reduced = 1 if self.segments is None else self.segments

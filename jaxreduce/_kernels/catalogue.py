@@ -1,6 +1,7 @@
 """The kernels, as the C++ registry describes them."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,9 @@ from jaxreduce._kernels.dtypes import DType
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Kernel:
     name: str  # what the FFI calls it
-    operation: str
+    op: str
+    variant: str  # "usual", "inexact" or "packed", as in core/registry.h
+    first_read_name: str | None
     term_dtype: DType
     output_dtype: DType
     outputs: tuple[str, ...]  # a name that stands twice is a complex number
@@ -31,35 +34,28 @@ class Kernel:
     def __repr__(self) -> str:
         return self.name
 
-
-# Those that select, or that add integers on the way.
-_ANY_ORDER = (
-    "min",
-    "max",
-    "top_two",
-    "grid_logsumexp",
-    "grid_softmax",
-    "zipped_logsumexp",
-    "zipped_softmax",
-)
+    @property
+    def first_read(self) -> "Kernel | None":
+        """The kernel whose first output, for the same terms, is the second operand of this one."""
+        return KERNELS[self.first_read_name] if self.first_read_name else None
 
 
 def _read(record: dict[str, Any]) -> Kernel:
     record |= {field: np.dtype(record[field]) for field in ("term_dtype", "output_dtype")}
     record["outputs"] = tuple(record["outputs"].split())
-    is_exact = record["slow_state_bytes"] or not dtypes.is_inexact(record["output_dtype"])
-    return Kernel(**record, repeats=bool(is_exact) or record["operation"] in _ANY_ORDER)
+    return Kernel(**record)
 
 
 KERNELS = {kernel.name: kernel for kernel in map(_read, _cpu.kernels())}
 
 
-def find(operation: str, dtype: DType) -> Kernel:
-    """The kernel that runs `operation` on values of `dtype`."""
-    variants = [kernel for kernel in KERNELS.values() if kernel.operation == operation]
+@functools.cache
+def find(op: str, dtype: DType, variant: str = "usual") -> Kernel:
+    """The kernel that runs `op` on values of `dtype`."""
+    candidates = [k for k in KERNELS.values() if (k.op, k.variant) == (op, variant)]
     matches = [
         kernel
-        for kernel in variants
+        for kernel in candidates
         if (
             dtypes.is_complex(dtype) and 2 * kernel.term_dtype.itemsize >= dtype.itemsize
             if kernel.paired
@@ -68,6 +64,6 @@ def find(operation: str, dtype: DType) -> Kernel:
         )
     ]
     if not matches:
-        known = variants or sorted({kernel.operation for kernel in KERNELS.values()})
-        raise ValueError(f"jaxreduce has no kernel for {operation!r} of {dtype}. It has {known}.")
+        known = candidates or sorted({kernel.op for kernel in KERNELS.values()})
+        raise ValueError(f"jaxreduce has no kernel for {op!r} of {dtype}. It has {known}.")
     return max(matches, key=lambda k: (k.paired or k.unsigned, -k.term_dtype.itemsize))

@@ -21,12 +21,12 @@ NATIVE = frozenset(
     ]
 )
 # Floats of at most 8 bits, and integers of fewer. They are widened for the kernels.
-NARROW = frozenset(
+WIDENED = frozenset(
     jnp.dtype(getattr(jnp, name))
     for name in dir(jnp)
     if re.fullmatch(r"float[468]_\w+|u?int[124]", name)
 )
-SUPPORTED = NATIVE | NARROW
+SUPPORTED = NATIVE | WIDENED
 
 
 def is_inexact(dtype: DType) -> bool:
@@ -65,14 +65,14 @@ def working(dtype: DType) -> DType:
 
 def native(dtype: DType) -> DType:
     """The least dtype that the kernels know, and that holds every value of `dtype`."""
-    if dtype not in NARROW:
+    if dtype not in WIDENED:
         return dtype
     return jnp.dtype("bfloat16" if is_inexact(dtype) else "uint8" if is_unsigned(dtype) else "int8")
 
 
 def of_buffer(result: DType) -> DType:
     """The dtype in which a kernel gives a result."""
-    return FLOAT32 if result in NARROW and is_inexact(result) else native(result)
+    return FLOAT32 if result in WIDENED and is_inexact(result) else native(result)
 
 
 def default_int() -> DType:
@@ -96,7 +96,7 @@ def holds(wide: DType, narrow: DType) -> bool:
     """Whether every value of one floating-point dtype is a value of another."""
     a, b = jnp.finfo(wide), jnp.finfo(narrow)
     fits = a.nmant >= b.nmant and a.maxexp >= b.maxexp and a.minexp <= b.minexp
-    return wide == narrow or (fits and wide not in NARROW)
+    return wide == narrow or (fits and wide not in WIDENED)
 
 
 def loads_as(source: DType, target: DType) -> bool:

@@ -1,4 +1,4 @@
-"""The custom calls themselves. They give a kernel's buffers. docs/export.md has their format."""
+"""The custom calls themselves. They give a kernel's buffers. cpp/ffi/README.md has their format."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from jaxreduce._kernels.dtypes import DType
 REDUCE, PARTIAL = "jaxreduce_reduce_v1", "jaxreduce_partial_v1"
 COMBINE, SEGMENT = "jaxreduce_combine_v1", "jaxreduce_segment_v1"
 SEGMENT_PARTIAL = "jaxreduce_segment_partial_v1"
-CONTRACT, CONTRACT_PARTIAL = "jaxreduce_contract_v1", "jaxreduce_contract_partial_v1"
+MATMUL, MATMUL_PARTIAL = "jaxreduce_contract_v1", "jaxreduce_contract_partial_v1"
 HAS_MASK, HAS_INITIAL, SKIP_NAN, USE_SLOW_PATH, HAS_DDOF = 1, 2, 4, 8, 16
 
 
@@ -82,7 +82,7 @@ def _stretch_small(call: Call, operands: Operands[Array]) -> Operands[Array]:
 
 def rounding(dtype: DType) -> dict[str, Any]:
     """The attribute for a narrow result, whose buffer is float32."""
-    if dtype not in dtypes.NARROW or not dtypes.is_inexact(dtype):
+    if dtype not in dtypes.WIDENED or not dtypes.is_inexact(dtype):
         return {}
     return {"rounding": np.array([jnp.finfo(dtype).nmant + 1, jnp.finfo(dtype).minexp], np.int64)}
 
@@ -113,7 +113,7 @@ def _reduction(
     operands: Operands[Array],
     results: Sequence[tuple[Shape, Any]],
     slow: bool = False,
-    window: Sequence[Array] = (),
+    page: Sequence[Array] = (),
     ballast: bool = False,
 ) -> list[Array]:
     if call.ddof is None and operands.initial is not None:
@@ -127,9 +127,7 @@ def _reduction(
         if x is not None
     ]
     scratch, options = scratch_bytes(operands.x), attributes(call, operands, slow)
-    return custom_call(
-        platform, target, results, [*arguments, *window], scratch, ballast, **options
-    )
+    return custom_call(platform, target, results, [*arguments, *page], scratch, ballast, **options)
 
 
 def reduce(platform: str, call: Call, operands: Operands[Array], slow: bool = False) -> list[Array]:
@@ -166,7 +164,7 @@ def _states(call: Call, count: Any, slow: bool) -> list[tuple[Shape, Any]]:
     return [((1, count, (state_bytes + 7) // 8 * 2), np.uint32)]
 
 
-def _window(listed: Array | None) -> Array:
+def _page(listed: Array | None) -> Array:
     return jnp.zeros((), np.int32) if listed is None else listed
 
 
@@ -186,7 +184,7 @@ def partial(
     operands = operands._replace(initial=None)
     if call.segments is not None:
         return _by_segment(platform, SEGMENT_PARTIAL, call, operands, states, slow=slow)[0]
-    return _reduction(platform, PARTIAL, call, operands, states, slow, [_window(listed)])[0]
+    return _reduction(platform, PARTIAL, call, operands, states, slow, [_page(listed)])[0]
 
 
 def combine(
@@ -201,17 +199,17 @@ def combine(
     return values, undecided
 
 
-def contract(
+def matmul(
     platform: str, call: Call, indices: np.ndarray, shape: Shape, products: Any, *arguments: Array
 ) -> Array:
     results, ballast = [(shape, call.buffer_dtypes()[0])], needs_ballast((products,))
     options: Any = _kernel_attributes(call) | {"indices": indices}
     return custom_call(
-        platform, CONTRACT, results, arguments, scratch_bytes(arguments[0]), ballast, **options
+        platform, MATMUL, results, arguments, scratch_bytes(arguments[0]), ballast, **options
     )[0]
 
 
-def contract_partly(
+def matmul_partly(
     platform: str,
     call: Call,
     indices: np.ndarray,
@@ -222,9 +220,27 @@ def contract_partly(
     estimates: Sequence[Array],
 ) -> Array:
     """As `partial`. The states of listed outputs are those of the slow path."""
-    slow, arguments = listed is not None, [*operands, _window(listed), *estimates]
+    slow, arguments = listed is not None, [*operands, _page(listed), *estimates]
     options: Any = dict(
         op=call.kernel.name, indices=indices, shape=np.array(shape, np.int64), slow=slow
     )
     states, scratch = _states(call, count, slow), scratch_bytes(operands[0])
-    return custom_call(platform, CONTRACT_PARTIAL, states, arguments, scratch, False, **options)[0]
+    return custom_call(platform, MATMUL_PARTIAL, states, arguments, scratch, False, **options)[0]
+
+
+def on_sequences(
+    platform: str,
+    target: str,
+    results: Sequence[tuple[Shape, DType]],
+    arguments: Sequence[Array | None],
+    scratch: int = 1,
+    **attributes: Any,
+) -> list[Array]:
+    """Calls a target whose sequences run along the middle axis of [outer, length, inner]."""
+    given = [x for x in arguments if x is not None]
+    buffers = [(shape, dtypes.of_buffer(dtype)) for shape, dtype in results]
+    ballast = needs_ballast(given[0].shape)
+    found = custom_call(
+        platform, f"jaxreduce_{target}_v1", buffers, given, scratch, ballast, **attributes
+    )
+    return [x.astype(dtype) for x, (_, dtype) in zip(found, results, strict=True)]

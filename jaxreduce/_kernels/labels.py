@@ -25,6 +25,11 @@ class Signature(NamedTuple):
     def all_labels(self) -> list[Labels]:
         return [*self.operands, *(result.labels for result in self.results)]
 
+    @staticmethod
+    def elementwise(x: Any) -> "Signature":
+        labels = tuple(range(x.ndim))
+        return Signature((labels,), (Result(labels, x.shape, x.dtype.name),))
+
     def reduced(self) -> Labels:
         kept = {label for result in self.results for label in result.labels}
         return tuple(dict.fromkeys(n for labels in self.operands for n in labels if n not in kept))

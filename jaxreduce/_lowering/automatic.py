@@ -1,4 +1,4 @@
-"""Reductions and other operations on an automatic mesh, where the compiler finds the shardings.
+"""Operations on an automatic mesh, where the compiler finds the shardings.
 
 The lowered module holds a placeholder with a full description of the call, and nothing of this
 process. XLA's partitioner hands it back with the shardings, and gets the program for one device.
@@ -9,7 +9,7 @@ import functools
 import json
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,68 +18,20 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding
 
 from jaxreduce import _compat
-from jaxreduce._kernels.call import Axes, Call, Shape
-from jaxreduce._kernels.catalogue import KERNELS
 from jaxreduce._kernels.labels import Result, Signature
-from jaxreduce._lowering import operations, partition, specs, tilings
+from jaxreduce._lowering import operations, tilings
 from jaxreduce._lowering.operations import Operation
-from jaxreduce._lowering.pin import pin_p
 
 PLACEHOLDER = "jaxreduce_partitioned"
 # The compilation cache keys on the description. Raise this when the program for a device changes.
-REVISION = 4
-
-
-class _Plan(NamedTuple):
-    mesh: AbstractMesh
-    specs: list[PartitionSpec]  # of the operands and then the results
-    run: Callable[..., Any]  # on one device
-
-
-def _describe(platform: str, **task: Any) -> str:
-    return json.dumps(dict(revision=REVISION, platform=platform, x64=jax.enable_x64.value, **task))
+REVISION = 5
 
 
 def _as_tuples(value: Any) -> Any:
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
-
-
-def _plan_reduction(task: dict[str, Any], shapes: Sequence[Shape], found: Sequence[Any]) -> _Plan:
-    """Without a call, it is a `pin`."""
-    given = shapes[: len(found)]
-    mesh, each = tilings.as_specs(found, [*map(len, given)])
-    spec = specs.merge_specs(given, each)
-    wanted = [specs.own_spec(spec, shape) for shape in given]
-    if not task["call"]:
-        return _Plan(mesh, wanted * 2, pin_p.bind)
-    fields: Any = {key: _as_tuples(value) for key, value in task["call"].items()}
-    outputs = tuple((name, jnp.dtype(dtype)) for name, dtype in fields["outputs"])
-    call = Call(**fields)._replace(kernel=KERNELS[fields["kernel"]], outputs=outputs)
-    wanted += [specs.result_spec(call.axes, spec)] * (len(shapes) - len(given))
-    sizes = jnp.broadcast_shapes(*given)
-    return _Plan(
-        mesh, wanted, functools.partial(partition.on_shards, task["platform"], call, spec, sizes)
-    )
-
-
-def _plan_operation(task: dict[str, Any], shapes: Sequence[Shape], found: Sequence[Any]) -> _Plan:
-    operation = Operation.kinds[task["kind"]](*_as_tuples(task["settings"]))
-    signature = Signature(*_as_tuples(task["signature"]))
-    signature = signature._replace(results=tuple(Result(*r) for r in signature.results))
-    mesh, each = tilings.as_specs(found, [*map(len, shapes[: len(found)])])
-    split = operations.choose_split(
-        operation, signature, shapes, [*each, *[()] * (len(shapes) - len(each))], mesh
-    )
-    sizes = signature.sizes(
-        [jax.ShapeDtypeStruct(s, bool) for s in shapes[: len(signature.operands)]]
-    )
-    run = functools.partial(
-        operations.on_shards, operation, task["platform"], signature, split, sizes
-    )
-    return _Plan(mesh, operations.split_specs(signature, shapes, split), run)
 
 
 def _plan(
@@ -88,26 +40,37 @@ def _plan(
     found: Sequence[Any],
     result: Any,
     hint: Any = None,
-) -> tuple[_Plan, list[Any], Any]:
-    """The plan, with its tilings of the operands and the result. `hint` is what XLA would like."""
+) -> tuple[Callable[..., Any], AbstractMesh, list[Any], Any]:
+    """What a device runs, the mesh, and the tilings of the operands and of the result.
+
+    `hint` is the tiling that XLA would like the result to have.
+    """
     assert _hook
     results = result.tuple_shapes() if result.is_tuple() else [result]
     shapes = [shape.dimensions() for shape in (*operands, *results)]
-    if "kind" in task:
-        hints = [] if hint is None else hint.tuple_elements() or [hint]
-        plan = _plan_operation(task, shapes, [*found, *hints])
-    else:
-        plan = _plan_reduction(task, shapes, found)
+    found = [*found, *([] if hint is None else hint.tuple_elements() or [hint])]
+    operation = Operation.kinds[task["kind"]](*_as_tuples(task["settings"]))
+    signature = Signature(*_as_tuples(task["signature"]))
+    signature = signature._replace(results=tuple(Result(*r) for r in signature.results))
+    mesh, given = tilings.as_specs(found, [*map(len, shapes[: len(found)])])
+    given += [[]] * (len(shapes) - len(given))
+    split = operations.choose_split(operation, signature, shapes, given, mesh)
+    sizes = signature.sizes([jax.ShapeDtypeStruct(s, bool) for s in shapes[: len(operands)]])
+    run = functools.partial(
+        operations.on_shards, operation, task["platform"], signature, split, sizes
+    )
     each = [
-        _hook.tiling(NamedSharding(plan.mesh, spec), len(shape))
-        for spec, shape in zip(plan.specs, shapes, strict=True)
+        _hook.tiling(NamedSharding(mesh, spec), len(shape))
+        for spec, shape in zip(
+            operations.split_specs(signature, shapes, split), shapes, strict=True
+        )
     ]
-    return plan, each[: len(operands)], _hook.together(result, each[len(operands) :])
+    return run, mesh, each[: len(operands)], _hook.together(result, each[len(operands) :])
 
 
 def _infer(operands: Sequence[Any], found: Sequence[Any], result: Any, description: bytes) -> Any:
     """The tiling of the results."""
-    return _plan(json.loads(description), operands, found, result)[2]
+    return _plan(json.loads(description), operands, found, result)[3]
 
 
 def _partition(
@@ -116,13 +79,13 @@ def _partition(
     """The program for one device, and the tilings of its operands and results."""
     assert _hook
     task = json.loads(description)
-    plan, wanted, result_tiling = _plan(task, operands, found, result, hint)
+    run, mesh, wanted, result_tiling = _plan(task, operands, found, result, hint)
     shards = [
         jax.ShapeDtypeStruct(tiling.tile(shape).dimensions(), shape.numpy_dtype())
         for tiling, shape in zip(wanted, operands, strict=True)
     ]
     with jax.enable_x64(task["x64"]):  # the partitioner may call from outside the caller's context
-        module = _hook.shard_module(plan.run, shards, plan.mesh, task["platform"])
+        module = _hook.shard_module(run, shards, mesh, task["platform"])
     return module, wanted, result_tiling
 
 
@@ -201,28 +164,8 @@ _placeholder_p.def_abstract_eval(
 mlir.register_lowering(_placeholder_p, _lower)
 
 
-def _along(axes: Axes, values: Sequence[Array], shape: Shape, dtypes: Sequence[Any]) -> Signature:
-    given = tuple(range(len(shape)))
-    kept = tuple(d + len(shape) * (d in axes) for d in given)
-    return Signature((given,) * len(values), tuple(Result(kept, shape, d.name) for d in dtypes))
-
-
-def reduce(platform: str, call: Call, *values: Array) -> list[Array]:
-    outputs = [(name, dtype.name) for name, dtype in call.outputs]
-    fields = call._asdict() | {"kernel": call.kernel.name, "outputs": outputs, "orders": ()}
-    shape = call.result_shape(call.operands(values))
-    signature = _along(call.axes, values, shape, call.buffer_dtypes())
-    return _placeholder_p.bind(*values, signature=signature, text=_describe(platform, call=fields))
-
-
 def run(operation: Operation, platform: str, signature: Signature, *values: Array) -> list[Array]:
-    settings = dataclasses.astuple(operation)
-    text = _describe(
-        platform, kind=type(operation).__name__, settings=settings, signature=signature
-    )
+    task = {"kind": type(operation).__name__, "settings": dataclasses.astuple(operation)}
+    context = {"revision": REVISION, "platform": platform, "x64": jax.enable_x64.value}
+    text = json.dumps(task | context | {"signature": signature})
     return _placeholder_p.bind(*values, signature=signature, text=text)
-
-
-def pin(x: Array) -> Array:
-    signature = _along((), [x], x.shape, [x.dtype])
-    return _placeholder_p.bind(x, signature=signature, text=_describe("cpu", call=None))[0]

@@ -45,9 +45,11 @@ def as_doubles(x: Array) -> Array:
         return x.astype(jnp.float64)
     single = lax.optimization_barrier(x).astype(jnp.float32)
     bits = lax.bitcast_convert_type(single, jnp.int32)
-    grains = (bits & 0x7FFFFF).astype(jnp.float64) * 2.0**-149
+    multiples = (bits & 0x7FFFFF).astype(jnp.float64) * 2.0**-149
     return jnp.where(
-        bits & 0x7F800000 == 0, jnp.where(bits < 0, -grains, grains), single.astype(jnp.float64)
+        bits & 0x7F800000 == 0,
+        jnp.where(bits < 0, -multiples, multiples),
+        single.astype(jnp.float64),
     )
 
 

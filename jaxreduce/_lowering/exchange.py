@@ -26,8 +26,6 @@ FEW_STATE_BYTES = 8192
 # Slow-path states are wide, and XLA reserves their memory even if no output needs them. So they are
 # made for some outputs at a time: for an eighth of them, and for at least this many.
 SLOW_ROUNDS, LEAST_SLOW_BATCH = 8, 256
-# These read a segment twice. Only the CPU's kernel does both reads, and only of rows that it holds.
-_ZIPPED = {"grid_logsumexp": "zipped_logsumexp", "grid_softmax": "zipped_softmax"}
 
 
 def reduce(
@@ -40,10 +38,13 @@ def reduce(
     """`split` has the mesh axes of each reduced dimension, and `sizes` is the unsplit shape."""
     names = (*call.devices, *(name for entry in split.values() for name in entry))
     alone = math.prod(map(lax.axis_size, names)) == 1
-    reads_twice = call.segments is not None and call.kernel.operation in _ZIPPED
-    if reads_twice and not (alone and platform == "cpu"):
-        runner_up = reduce(platform, _first_read(call), operands, split, sizes)[0]
-        call, operands = _zipped(call, operands, runner_up)
+    # Only the CPU's kernel for segments does both reads itself, and only of rows that it holds.
+    if call.kernel.first_read and not (call.segments is not None and alone and platform == "cpu"):
+        first = call._replace(kernel=call.kernel.first_read)
+        first = first.giving(**{first.kernel.outputs[0]: first.kernel.term_dtype})
+        call, operands = _second_read(
+            call, operands, reduce(platform, first, operands, split, sizes)[0]
+        )
     if alone:
         return ffi.reduce(platform, call, operands)
     if call.kernel.positional:
@@ -63,20 +64,17 @@ def reduce(
     return [result[: math.prod(shape)].reshape(shape) for result in results]
 
 
-def _first_read(call: Call) -> Call:
-    dtype = call.kernel.term_dtype
-    return call._replace(kernel=find("top_two", dtype)).giving(runner_up=dtype)
-
-
-def _zipped(
-    call: Call, operands: Operands[Array], runner_up: Array
+def _second_read(
+    call: Call, operands: Operands[Array], found: Array
 ) -> tuple[Call, Operands[Array]]:
-    """The second read, of pairs of an element and the runner-up of its segment."""
+    """What the first read found is its second operand. A segment's goes beside each element."""
+    if call.segments is None:
+        return call, operands._replace(y=found)
     assert operands.y is not None
-    x, index = operands.x.astype(runner_up.dtype), as_index(operands.y[:, 0], call.segments)
-    pairs = lax.complex(x, x if 0 in runner_up.shape else rows_at(runner_up, index))
-    kernel = find(_ZIPPED[call.kernel.operation], pairs.dtype)
-    return call._replace(kernel=kernel), operands._replace(x=pairs)
+    x, index = operands.x.astype(found.dtype), as_index(operands.y[:, 0], call.segments)
+    pairs = lax.complex(x, x if 0 in found.shape else rows_at(found, index))
+    packed = find(call.kernel.op, pairs.dtype, "packed")
+    return call._replace(kernel=packed), operands._replace(x=pairs)
 
 
 def _states_per_output(call: Call) -> int:

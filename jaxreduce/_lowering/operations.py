@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -12,12 +12,16 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from jaxreduce._kernels import ffi
+from jaxreduce._kernels import dtypes, ffi
 from jaxreduce._kernels.call import Shape
 from jaxreduce._kernels.labels import Labels, Signature
 from jaxreduce._lowering import specs
 from jaxreduce._lowering.bits import as_bits, from_bits
 
+NO_STAND_IN = (
+    "jaxreduce: an Accumulator and map_reduce need our kernels, and this platform has none. Run "
+    "them on the CPU, or install with JAXREDUCE_CUDA=ON for a GPU."
+)
 Split = dict[int, tuple[Any, ...]]  # the mesh axes of each label that has any
 
 
@@ -43,6 +47,10 @@ class Shard(NamedTuple):
         real = self.is_real(labels, shape, among)
         return mask if real is None else real if mask is None else mask & real
 
+    def zeroed_padding(self, x: Array, labels: Labels, among: Labels) -> Array:
+        real = self.is_real(labels, x.shape, among)
+        return x if real is None else from_bits(jnp.where(real, as_bits(x), 0), x.dtype)
+
     def is_real(self, labels: Labels, shape: Shape, among: Labels) -> Array | None:
         """False where XLA has padded an uneven shard along one of `among`. None is all true."""
         real = None
@@ -64,6 +72,12 @@ class Operation:
     # The bytes that travel for each output whose terms are on several devices.
     state_bytes: ClassVar = 24
 
+    # Which operand of an independent group is repeated, where a sum over a named axis maps none.
+    repeated_operand: ClassVar = -1
+
+    # Whether its kernel reads an operand where it lies if the program transposes that first.
+    sees_transposes: ClassVar = False
+
     def __init_subclass__(cls) -> None:
         Operation.kinds[cls.__name__] = cls
 
@@ -71,16 +85,34 @@ class Operation:
         """Groups of operands that share no reduced label, so that each may use any mesh axis."""
         return [range(len(signature.operands))]
 
+    def check(self, signature: Signature, sizes: Mapping[int, Any]) -> None:
+        """Raises an error for what it cannot take, whatever `vmap` has added."""
+
+    def reads_sizes(self, signature: Signature) -> bool:
+        """Whether the sizes of the reduced labels must be known inside shard_map."""
+        return True
+
     def run(self, shard: Shard, *values: Array) -> list[Array]:
         """Traces the kernels, and any exchange with the shard's peers."""
         raise NotImplementedError
 
+    def bare_call(self, signature: Signature, avals: Sequence[Any]) -> Callable[..., Any] | None:
+        """A lowering rule, if `run` would make one custom call on one CPU device and nothing else.
+
+        Not tracing it halves the cost for a large pytree.
+        """
+        return None
+
+    def tangent(self, signature: Signature, again: Any, primals: Any, tangents: Any) -> Array:
+        """Of a linear operation's one result. `again` binds it anew. A zero tangent is None."""
+        raise NotImplementedError(f"{self} is differentiated only inside a `differentiable`.")
+
+    def transpose(self, signature: Signature, cotangent: Array, *values: Any) -> list[Array | None]:
+        raise NotImplementedError
+
     def stand_in(self, signature: Signature, *values: Array) -> list[Array]:
         """The same from XLA's own operations, for a platform without our kernels."""
-        raise NotImplementedError(
-            "jaxreduce: an Accumulator and map_reduce need our kernels, and this "
-            "platform has none. Run them on the CPU, or install with JAXREDUCE_CUDA=ON for a GPU."
-        )
+        raise NotImplementedError(NO_STAND_IN)
 
 
 def _parts(mesh: Any, names: Sequence[Any]) -> int:
@@ -166,7 +198,7 @@ def on_shards(
 
     results = tuple(r._replace(shape=tuple(map(own, r.labels, r.shape))) for r in signature.results)
     return operation.run(
-        Shard(platform, signature._replace(results=results), split, sizes), *values
+        Shard(platform, signature._replace(results=results), split, sizes), *map(native, values)
     )
 
 
@@ -177,7 +209,8 @@ def explicitly(
     avals = [*map(jax.typeof, values), *wanted]
     mesh = next(aval.sharding.mesh for aval in avals if aval.sharding.mesh.explicit_axes)
     shapes, sizes = [aval.shape for aval in avals], signature.sizes(values)
-    if not all(ffi.is_static(shape) for shape in shapes):  # shard_map could not be refined
+    needed = shapes if operation.reads_sizes(signature) else shapes[len(values) :]
+    if not all(map(ffi.is_static, needed)):  # JAX cannot refine a symbolic size in shard_map
         run = functools.partial(on_shards, operation, platform, signature, {}, sizes)
         results = run(*map(specs.replicated, values))
     else:
@@ -205,11 +238,21 @@ def spread_to(x: Array, labels: Labels, wanted: Labels, shape: Shape) -> Array:
 
 
 def aligned(x: Array, labels: Labels, wanted: Labels) -> Array:
-    """As `spread_to`, but the dimensions that `x` lacks get size 1."""
+    """As `spread_to`, but what `x` lacks gets size 1. What is not wanted must have that size."""
+    if unwanted := [d for d, label in enumerate(labels) if label not in wanted]:
+        x, labels = lax.squeeze(x, unwanted), tuple(n for n in labels if n in wanted)
     shape = tuple(x.shape[labels.index(label)] if label in labels else 1 for label in wanted)
     return (
         x if labels == wanted else from_bits(spread_to(as_bits(x), labels, wanted, shape), x.dtype)
     )
+
+
+def all_aligned(values: Sequence[Array], labels: Sequence[Labels], wanted: Labels) -> list[Array]:
+    return [aligned(x, own, wanted) for x, own in zip(values, labels, strict=True)]
+
+
+def native(x: Array) -> Array:
+    return x.astype(dtypes.native(x.dtype))
 
 
 def stretched(x: Array, shape: Shape) -> Array:

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jaxreduce import _compat
-from jaxreduce._kernels.call import Axes, Shape
+from jaxreduce._kernels.call import Shape
 
 
 def mesh_axes(entry: Any) -> tuple[Any, ...]:
@@ -20,23 +20,17 @@ def spec_of(x: Array) -> tuple[Any, ...]:
     return tuple(jax.typeof(x).sharding.spec)
 
 
-def merge_specs(shapes: Sequence[Shape], specs: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
-    """The mesh axes over which each dimension is split. Larger operands decide first."""
-    entries: list[Any] = [None] * len(shapes[0])
+def common_spec(avals: Sequence[Any]) -> tuple[Any, ...]:
+    """The explicit mesh axes over which each dimension is split. Larger operands decide first."""
+    entries: list[Any] = [None] * avals[0].ndim
     used: set[Any] = set()
-    pairs = zip(shapes, specs, strict=True)
-    for shape, spec in sorted(pairs, key=lambda pair: -sum(size != 1 for size in pair[0])):
-        for d, entry in enumerate(spec):
+    for aval in sorted(avals, key=lambda aval: -sum(size != 1 for size in aval.shape)):
+        for d, entry in enumerate(aval.sharding.spec):
             names = set(mesh_axes(entry))
-            if names and shape[d] != 1 and entries[d] is None and not names & used:
+            if names and aval.shape[d] != 1 and entries[d] is None and not names & used:
                 entries[d] = entry
                 used |= names
     return tuple(entries)
-
-
-def common_spec(avals: Sequence[Any]) -> tuple[Any, ...]:
-    """`merge_specs` of what the types say, which is only about explicit mesh axes."""
-    return merge_specs([aval.shape for aval in avals], [aval.sharding.spec for aval in avals])
 
 
 def own_spec(spec: Sequence[Any], shape: Shape) -> PartitionSpec:
@@ -44,10 +38,6 @@ def own_spec(spec: Sequence[Any], shape: Shape) -> PartitionSpec:
     return PartitionSpec(
         *(None if size == 1 else entry for entry, size in zip(spec, shape, strict=True))
     )
-
-
-def result_spec(axes: Axes, spec: Sequence[Any]) -> PartitionSpec:
-    return PartitionSpec(*(None if d in axes else entry for d, entry in enumerate(spec)))
 
 
 def with_spec(avals: Sequence[Any], entries: Any) -> Any:

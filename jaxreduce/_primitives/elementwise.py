@@ -79,13 +79,13 @@ def scaled(x: Array, factor: Array | float) -> Array:
 
     def scale(part: Array) -> Array:
         info, bits, product = jnp.finfo(part.dtype), _bits(part), part * factor
-        grains = bits & ((1 << info.bits - 1) - 1)  # a subnormal is so many of the least one
+        multiples = bits & ((1 << info.bits - 1) - 1)  # a subnormal is so many of the least one
         # By the exponent's field, since XLA would fold a product of constants to 0.
         field = _bits(jnp.asarray(factor, part.dtype)) + ((info.minexp - info.nmant) << info.nmant)
-        size = grains.astype(part.dtype) * lax.bitcast_convert_type(
+        size = multiples.astype(part.dtype) * lax.bitcast_convert_type(
             jnp.maximum(field, 0), part.dtype
         )
-        subnormal = (grains > 0) & (grains < 1 << info.nmant)
+        subnormal = (multiples > 0) & (multiples < 1 << info.nmant)
         exact = keep(bits < 0, -size, size) + (product - lax.stop_gradient(product))
         return keep(subnormal, exact, product)
 

@@ -23,7 +23,7 @@ from jaxreduce._lowering import specs
 from jaxreduce._lowering.ids import as_index
 from jaxreduce._primitives import linear, segments
 from jaxreduce._primitives.elementwise import both, keep
-from jaxreduce._primitives.reduction import Reduction
+from jaxreduce._primitives.reduce import reduce
 
 # The elements as a matrix in which each group is a run of rows, the rows' ids, and the way back.
 Rows = tuple[Array, Array, Callable[[Array], Array]]
@@ -47,7 +47,6 @@ class Along:
 
     def reduce(
         self,
-        reduction: Reduction,
         kernel: Kernel,
         outputs: Mapping[str, DType],
         x: Array,
@@ -58,7 +57,7 @@ class Along:
     ) -> Outputs:
         """The named outputs of a kernel, in the dtypes that are given for them."""
         call = Call(kernel, self.axes, (), self.skip_nan, ddof, self.devices).giving(**outputs)
-        return reduction(call, Operands(x, y, self.mask, initial))
+        return reduce(call, Operands(x, y, self.mask, initial))
 
     def live(self, x: Array) -> Array | None:
         """The elements that are neither masked, skipped nor dropped. None means all."""
@@ -110,7 +109,6 @@ class ById:
 
     def reduce(
         self,
-        reduction: Reduction,
         kernel: Kernel,
         outputs: Mapping[str, DType],
         x: Array,
@@ -118,10 +116,10 @@ class ById:
         initial: Any = None,
         ddof: float | None = 0.0,
     ) -> Outputs:
-        call = Call(kernel, (0,), (), ddof=ddof).giving(**outputs)
-        return segments.reduce_rows(
-            reduction, call, x, self.ids, self.segments, initial, self.said_sorted
+        call = Call(
+            kernel, (0,), (), ddof=ddof, segments=self.segments, said_sorted=self.said_sorted
         )
+        return segments.reduce_rows(call.giving(**outputs), x, self.ids, initial)
 
     def sum_rows(self, x: Array, dtype: DType | None = None) -> Array:
         return segments.sum_rows(x, self.ids, self.segments, dtype, self.said_sorted)

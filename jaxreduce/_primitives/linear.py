@@ -20,9 +20,9 @@ from jaxreduce._kernels.dtypes import DType
 from jaxreduce._lowering import specs
 from jaxreduce._primitives.base import new_primitive
 from jaxreduce._primitives.elementwise import add_all, both, by_parts, inner, keep, times, widen
-from jaxreduce._primitives.reduction import Reduction
+from jaxreduce._primitives.reduce import LINEAR, reduce
 from jaxreduce._primitives.slopes import sloped
-from jaxreduce._primitives.stand_ins import Pool
+from jaxreduce._primitives.stand_ins import XlaReductions, stands_in_for
 
 
 def sum_call(axes: Axes, dtype: DType, devices: tuple[Any, ...] = ()) -> Call:
@@ -33,7 +33,7 @@ def total(x: Array, axes: Axes, mask: Array | None = None, devices: tuple[Any, .
     """The exact sum, with the reduced axes kept."""
     if not axes and not devices:
         return keep(mask, x)
-    return sum_p(sum_call(axes, x.dtype, devices), Operands(x, mask=mask))["value"]
+    return reduce(sum_call(axes, x.dtype, devices), Operands(x, mask=mask))["value"]
 
 
 def dot(
@@ -46,7 +46,7 @@ def dot(
 ) -> Array:
     """The exact Re(sum(conj(x) y)), with the reduced axes kept."""
     kernel = find("dot", dtype if read_as is None else read_as)
-    return dot_p(Call(kernel, axes, (("value", dtype),), devices=devices), Operands(x, y))["value"]
+    return reduce(Call(kernel, axes, (("value", dtype),), devices=devices), Operands(x, y))["value"]
 
 
 def count(mask: Array | None, shape: Shape, axes: Axes, dtype: DType, devices: Any = ()) -> Array:
@@ -55,7 +55,7 @@ def count(mask: Array | None, shape: Shape, axes: Axes, dtype: DType, devices: A
         size = math.prod([*(shape[d] for d in axes), *map(lax.axis_size, devices)])
         return _as_float(size, dtype)
     repeats = math.prod(shape[d] for d in axes if mask.shape[d] == 1)
-    found = sum_p(sum_call(axes, dtype, devices), Operands(mask))["value"]
+    found = reduce(sum_call(axes, dtype, devices), Operands(mask))["value"]
     return found * _as_float(repeats, dtype)
 
 
@@ -100,12 +100,13 @@ def _shape_of(operands: Operands[Any]) -> Shape:
     return operands.map(lambda x: getattr(x, "aval", x)).shape()
 
 
-def _sum_stand_in(pool: Pool, call: Call, operands: Operands[Array]) -> Outputs:
+@stands_in_for("sum", "mean", "mean_or_zero")
+def _(xla: XlaReductions, call: Call, operands: Operands[Array]) -> Outputs:
     if not dtypes.is_inexact(call.dtype):
         operands = operands.map(lambda x: x.astype(dtypes.native(call.dtype)))
-    value = add_all([pool.sum(operands.x), operands.initial])
+    value = add_all([xla.sum(operands.x), operands.initial])
     if call.kernel.divides:
-        size = jnp.maximum(pool.size(value.dtype), int(call.kernel.empty_is_zero))
+        size = jnp.maximum(xla.size(value.dtype), int(call.kernel.empty_is_zero))
         value /= size.astype(value.dtype)
     return {"value": value}
 
@@ -114,9 +115,9 @@ def _sum_tangent(call: Call, operands: Operands[Array], tangents: Operands[Any])
     """d sum(x) = sum(dx), over the elements that count."""
     if tangents.x is None:
         assert tangents.initial is not None
-        return broadcast_with(tangents.initial, sum_p(call, operands)["value"])
+        return broadcast_with(tangents.initial, reduce(call, operands)["value"])
     mask = both(operands.mask, ~jnp.isnan(operands.x) if call.skip_nan else None)
-    return sum_p(call._replace(skip_nan=False), tangents._replace(mask=mask))["value"]
+    return reduce(call._replace(skip_nan=False), tangents._replace(mask=mask))["value"]
 
 
 def on_each_device(cotangent: Array, aval: Any, devices: tuple[Any, ...]) -> Array:
@@ -155,20 +156,20 @@ def _once_over(share: Array, aval: Any, devices: tuple[Any, ...]) -> Array:
     return keep(lax.axis_index(devices) == 0, share)
 
 
-sum_p = Reduction("sum", _sum_stand_in)
-sum_p.define_linear(_sum_tangent, _sum_transpose)
+LINEAR["sum"] = LINEAR["mean"] = _sum_tangent, _sum_transpose
 
 
-def _dot_stand_in(pool: Pool, call: Call, operands: Operands[Array]) -> Outputs:
+@stands_in_for("dot")
+def _(xla: XlaReductions, call: Call, operands: Operands[Array]) -> Outputs:
     if not dtypes.is_inexact(call.dtype):
         operands = operands.map(lambda x: x.astype(dtypes.native(call.dtype)))
-    return {"value": pool.sum(inner(*operands.present()))}
+    return {"value": xla.sum(inner(*operands.present()))}
 
 
 def _dot_tangent(call: Call, operands: Operands[Array], tangents: Operands[Any]) -> Array:
     """d dot(x, y) = dot(dx, y) + dot(x, dy)."""
     pairs = [(tangents.x, operands.y), (operands.x, tangents.y)]
-    shares = [dot_p(call, Operands(x, y)) for x, y in pairs if x is not None and y is not None]
+    shares = [reduce(call, Operands(x, y)) for x, y in pairs if x is not None and y is not None]
     return add_all([share["value"] for share in shares])
 
 
@@ -191,14 +192,13 @@ def _dot_transpose(call: Call, operands: Operands[Any], cotangent: Array) -> Ope
     return Operands(share) if in_x else Operands(None, share)
 
 
-dot_p = Reduction("dot", _dot_stand_in)
-dot_p.define_linear(_dot_tangent, _dot_transpose)
+LINEAR["dot"] = _dot_tangent, _dot_transpose
 
 
 def _broadcast_aval(aval: Any, *, shape: Shape, spec: tuple[Any, ...]) -> Any:
     mesh = jax.sharding.get_abstract_mesh() if aval.sharding.mesh.empty else aval.sharding.mesh
     sharding = jax.NamedSharding(mesh, jax.P(*spec))
-    return _compat.changed(aval, shape=shape, sharding=sharding)
+    return aval.update(shape=shape, sharding=sharding)
 
 
 def _lower_broadcast(ctx: Any, x: Any, *, shape: Shape, spec: tuple[Any, ...]) -> Any:

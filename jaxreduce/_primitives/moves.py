@@ -1,5 +1,6 @@
 """Rearranges the elements of an array that may be sharded, and changes none of their bits."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,9 @@ from jax import Array
 from jax.interpreters import batching, mlir
 
 from jaxreduce import _compat
+from jaxreduce._kernels.labels import Signature
 from jaxreduce._lowering import automatic
+from jaxreduce._lowering.barrier import Unfused
 from jaxreduce._lowering.bits import as_integers
 from jaxreduce._primitives.base import new_primitive
 from jaxreduce._primitives.derivative import differentiable
@@ -38,7 +41,8 @@ def _settle(ctx: Any, x: Any) -> Any:
     """XLA may leave an axis of size 1 on one device, and later spread it by an all-reduce."""
     if not automatic.applies(ctx, least_size=1):
         return [x]
-    return _compat.lower_unchecked(lambda value: [automatic.pin(value)], ctx, [x])
+    run = functools.partial(automatic.run, Unfused(), "cpu", Signature.elementwise(*ctx.avals_in))
+    return _compat.lower_unchecked(run, ctx, [x])
 
 
 settle_p = new_primitive("settle")

@@ -4,8 +4,10 @@ For sums, each is the transpose of the other. Both take a matrix and a vector of
 wraps: an id that is negative or too large drops its row, or looks up zeros.
 """
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,47 +18,130 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxreduce import _compat
 from jaxreduce._kernels.call import Call, Operands, Outputs
+from jaxreduce._kernels.catalogue import KERNELS
 from jaxreduce._kernels.dtypes import DType
-from jaxreduce._lowering import platforms, specs
+from jaxreduce._kernels.labels import Labels, Result, Signature
+from jaxreduce._lowering import exchange, specs
 from jaxreduce._lowering.bits import as_integers
 from jaxreduce._lowering.ids import as_index
+from jaxreduce._lowering.operations import Shard, aligned, spread_to, stretched
 from jaxreduce._lowering.specs import replicated, vary_alike
-from jaxreduce._primitives import stand_ins
+from jaxreduce._primitives import labelled, stand_ins
 from jaxreduce._primitives.base import new_primitive
 from jaxreduce._primitives.elementwise import keep
-from jaxreduce._primitives.linear import sum_call, sum_p
-from jaxreduce._primitives.reduction import Reduction
+from jaxreduce._primitives.linear import sum_call, total
+from jaxreduce._primitives.reduce import Reduce
+from jaxreduce._primitives.view import relabelled
 
 MAX_ROWS = 2**31 - 2
+ROW, COLUMN, SEGMENT = range(3)
 
 
-def _bind(data: Array, ids: Array, segments: Any, **params: Any) -> list[Array]:
-    if any(isinstance(size, int) and size > MAX_ROWS for size in (data.shape[0], segments)):
-        raise ValueError(
-            f"jaxreduce: {data.shape[0]} rows into `num_segments`={segments}, counting any "
-            f"vmap, are more than the {MAX_ROWS} allowed. Reduce them in pieces."
+@dataclasses.dataclass(frozen=True)
+class BySegment(Reduce):
+    """From the data, the ids and perhaps `initial`.
+
+    A label of `vmap` that the ids have gives each problem its own segments. Any other adds columns.
+    """
+
+    said_sorted: bool
+
+    def reads_sizes(self, signature: Signature) -> bool:
+        return True
+
+    def check(self, signature: Signature, sizes: Mapping[int, Any]) -> None:
+        problems, rows, _ = self._labels(signature)
+        counts = [math.prod(sizes[n] for n in (*problems, *each)) for each in (rows, [SEGMENT])]
+        if any(isinstance(count, int) and count > MAX_ROWS for count in counts):
+            raise ValueError(
+                f"jaxreduce: {counts[0]} rows into `num_segments`={counts[1]}, counting any "
+                f"vmap, are more than the {MAX_ROWS} allowed. Reduce them in pieces."
+            )
+
+    def _labels(self, signature: Signature) -> tuple[Labels, Labels, Labels]:
+        """Those of the problems, of the rows and of the columns."""
+        kept, of_ids = (
+            [n for n in signature.results[0].labels if n != SEGMENT],
+            signature.operands[1],
         )
-    operands = vary_alike(specs.shard_rows_alike(data, ids), params["call"].devices)
-    return segment_p.bind(*operands, segments=segments, **params)
+        problems = tuple(label for label in kept if label in of_ids)
+        return problems, signature.reduced(), tuple(n for n in kept if n not in problems)
+
+    def _on_matrix(self, shard: Shard, values: Sequence[Array], run: Callable[..., Any]) -> Any:
+        signature, (data, ids, *initial) = shard.signature, values
+        (problems, rows, columns), sizes = self._labels(signature), signature.sizes(values)
+        down, across = ([sizes[n] for n in part] for part in ((*problems, *rows), columns))
+        data = aligned(data, signature.operands[0], (*problems, *rows, *columns))
+        data = stretched(data, (*down, *across)).reshape(math.prod(down), math.prod(across))
+        ids = spread_to(ids, signature.operands[1], (*problems, *rows), tuple(down))
+        real, count = (
+            shard.is_real((*problems, *rows), ids.shape, rows),
+            math.prod(down[: len(problems)]),
+        )
+        if rearranged := bool(problems) or real is not None:  # dropped rows then stand between
+            index = as_index(ids, sizes[SEGMENT])
+            index = keep(real, index, -1).reshape(count, math.prod(down[len(problems) :]))
+            offsets = lax.broadcasted_iota(np.int32, index.shape, 0) * sizes[SEGMENT]
+            ids = keep(index >= 0, index + offsets, -1)
+        call = self.call(signature, [0])._replace(
+            segments=count * sizes[SEGMENT], said_sorted=self.said_sorted and not rearranged
+        )
+        found = run(call, data, ids.ravel(), initial[0] if initial else None)
+        labels = (*problems, SEGMENT, *columns)
+        shape = [sizes[label] for label in labels]
+        return [aligned(x.reshape(shape), labels, signature.results[0].labels) for x in found]
+
+    def run(self, shard: Shard, *values: Array) -> list[Array]:
+        def run(call: Call, data: Array, ids: Array, initial: Array | None) -> list[Array]:
+            operands = Operands(
+                data, ids[:, None], None, None if initial is None else initial[None, None]
+            )
+            call = call._replace(devices=shard.peers())
+            return call.results_from(
+                exchange.reduce(shard.platform, call, operands, {}, data.shape)
+            )
+
+        return self._on_matrix(shard, values, run)
+
+    def tangent(self, signature: Signature, again: Any, primals: Any, tangents: Any) -> Array:
+        assert KERNELS[self.kernel].op == "sum", "the others are inside a `differentiable` function"
+        return again(tangents[0], primals[1])
+
+    def transpose(self, signature: Signature, cotangent: Array, *values: Any) -> list[Array | None]:
+        """A look-up, under the vmaps that the labels tell of."""
+        (of_data, of_ids), (data, ids) = signature.operands, values
+        function, labels = look_up, [ROW, COLUMN]
+        for label in sorted({*of_data, *of_ids} - {ROW, COLUMN}):
+            inner = (
+                [n for n in own if n <= label] for own in (signature.results[0].labels, of_ids)
+            )
+            axes = [own.index(label) if label in own else None for own in inner]
+            function, labels = jax.vmap(function, axes), [label, *labels]
+        shared = tuple(d for d, label in enumerate(labels) if label not in of_data)
+        found = total(function(cotangent, ids), shared)
+        return [relabelled(found, tuple(labels), of_data).astype(data.aval.dtype), None]
+
+    def stand_in(self, signature: Signature, *values: Array) -> list[Array]:
+        def run(call: Call, data: Array, ids: Array, initial: Array | None) -> list[Array]:
+            found = stand_ins.by_index(call, data, as_index(ids, call.segments), initial)
+            return lax.psum(found, call.devices) if call.devices else found
+
+        return self._on_matrix(Shard("", signature, {}, {}), values, run)
 
 
-def reduce_rows(
-    reduction: Reduction,
-    call: Call,
-    data: Array,
-    ids: Array,
-    segments: Any,
-    initial: Any = None,
-    said_sorted: bool = False,
-) -> Outputs:
-    """A kernel's outputs for each segment. `initial` is a NumPy scalar."""
-    params = {
-        "call": call,
-        "stand_in": reduction.stand_in,
-        "initial": initial,
-        "said_sorted": said_sorted,
-    }
-    return call.named(_bind(data, ids, segments, **params))
+def reduce_rows(call: Call, data: Array, ids: Array, initial: Any = None) -> Outputs:
+    """A kernel's outputs for each of the call's segments. `initial` is a NumPy scalar."""
+    values = [
+        *specs.shard_rows_alike(data, ids),
+        *([] if initial is None else [jnp.asarray(initial)]),
+    ]
+    shape, names = (call.segments, data.shape[1]), tuple(name for name, _ in call.outputs)
+    results = tuple(Result((SEGMENT, COLUMN), shape, dtype.name) for _, dtype in call.outputs)
+    operands = ((ROW, COLUMN), (ROW,), ())[: len(values)]
+    signature = Signature(operands, results, (SEGMENT,), call.devices)
+    operation = BySegment(call.kernel.name, names, (), False, call.ddof, call.said_sorted)
+    found = labelled.bind(operation, signature, values, ((None, None),) * len(names))
+    return dict(zip(names, found, strict=True))
 
 
 def sum_rows(
@@ -69,7 +154,9 @@ def sum_rows(
 ) -> Array:
     """A sum that goes on over `devices` has no derivative."""
     call = sum_call((0,), data.dtype if dtype is None else dtype, devices)
-    return reduce_rows(sum_p, call, data, ids, segments, None, said_sorted)["value"]
+    return reduce_rows(call._replace(segments=segments, said_sorted=said_sorted), data, ids)[
+        "value"
+    ]
 
 
 def look_up(table: Array, ids: Array) -> Array:
@@ -80,106 +167,6 @@ def wrapped(ids: Array, size: Any) -> Array:
     """Negative ids count from the end."""
     wide = ids if ids.dtype.itemsize >= 4 else ids.astype(np.int32)
     return jnp.where(wide < 0, wide + jnp.asarray(size, wide.dtype), wide)
-
-
-def _like(aval: Any, rows: Any, dtype: Any, ids: Any = None) -> Any:
-    """Its rows are sharded as `ids` are, or not at all."""
-    entry, avals = (None, [aval]) if ids is None else (ids.sharding.spec[0], [ids, aval])
-    sharding = specs.with_spec(avals, (entry, None))
-    return _compat.changed(
-        aval, shape=(rows, aval.shape[1]), dtype=dtype, weak_type=False, sharding=sharding
-    )
-
-
-def _lower(
-    platform: str | None,
-    ctx: Any,
-    *values: Any,
-    call: Call,
-    segments: Any,
-    stand_in: stand_ins.StandIn,
-    initial: Any,
-    said_sorted: bool,
-) -> Any:
-    def run(data: Array, ids: Array) -> list[Array]:
-        start = None if initial is None else jnp.asarray(initial)
-        if platform is None:
-            index = as_index(replicated(ids), segments)
-            found = stand_ins.by_index(stand_in, call, replicated(data), index, start, segments)
-            return lax.psum(found, call.devices) if call.devices else found
-        operands = Operands(
-            data, ids[:, None], initial=None if start is None else start[None, None]
-        )
-        by_id = call._replace(segments=segments, said_sorted=said_sorted).taking(operands)
-        return platforms.run_kernel(platform, ctx, by_id, *operands.present())
-
-    return _compat.lower_unchecked(run, ctx, values)
-
-
-def _stacked(x: Array, dim: int | None, size: Any) -> Array:
-    return lax.broadcast(x, (size,)) if dim is None else jnp.moveaxis(x, dim, 0)
-
-
-def _side_by_side(matrix: Array, dim: int) -> Array:
-    """Matrices that share their ids, as one wider matrix."""
-    moved = jnp.moveaxis(replicated(matrix), dim, 1)
-    return moved.reshape(moved.shape[0], moved.shape[1] * moved.shape[2])
-
-
-def _end_to_end(
-    axis: Any, values: Sequence[Array], dims: Sequence[Any], size: Any
-) -> tuple[Array, Array]:
-    """Problems with their own ids, as one: each gets its own `size` ids."""
-    matrix, ids = (
-        _stacked(replicated(x), dim, axis.size) for x, dim in zip(values, dims, strict=True)
-    )
-    index = as_index(ids, size)
-    index = jnp.where(index < 0, -1, index + lax.broadcasted_iota(np.int32, index.shape, 0) * size)
-    return matrix.reshape(axis.size * matrix.shape[1], matrix.shape[2]), index.ravel()
-
-
-def _batch_reduction(axis: Any, values: Any, dims: Any, *, segments: Any, **params: Any) -> Any:
-    run: Any = functools.partial(_bind, **params)
-    if axis.name in (call := params["call"]).devices:
-        data, ids = (_stacked(x, dim, axis.size) for x, dim in zip(values, dims, strict=True))
-        call = call._replace(devices=tuple(name for name in call.devices if name != axis.name))
-        results = run(data.reshape(ids.size, data.shape[2]), ids.ravel(), segments, call=call)
-        return results, [None] * len(results)
-    if dims[0] is None and dims[1] is None:
-        return run(*values, segments), [None] * len(params["call"].outputs)
-    width = [size for d, size in enumerate(values[0].shape) if d != dims[0]][1]
-    if dims[1] is None:
-        results = run(_side_by_side(values[0], dims[0]), values[1], segments)
-        return [x.reshape(segments, axis.size, width) for x in results], [1] * len(results)
-    # The dropped rows of each problem stand between the others.
-    joined = _end_to_end(axis, values, dims, segments)
-    results = run(*joined, axis.size * segments, said_sorted=False)
-    return [x.reshape(axis.size, segments, width) for x in results], [0] * len(results)
-
-
-def _sum_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
-    """Only sums are differentiated here. The others are inside a `differentiable` function."""
-    call = params["call"]
-    assert call == sum_call((0,), call.dtype), f"{call.kernel} has no derivative of its own"
-    return _bind(*primals, **params), _bind(tangents[0], primals[1], **params)
-
-
-def _transpose_sum(cotangents: Any, data: Any, ids: Array, **_: Any) -> list[Any]:
-    cotangent = ad.instantiate_zeros(cotangents[0])
-    return [look_up(cotangent, ids).astype(data.aval.dtype), None]
-
-
-segment_p = new_primitive("segment")
-segment_p.multiple_results = True
-segment_p.def_abstract_eval(
-    lambda data, ids, *, call, segments, **_: [
-        _like(_compat.invariant_over(data, call.devices), segments, d) for _, d in call.outputs
-    ]
-)
-platforms.on_each_platform(segment_p, _lower)
-batching.fancy_primitive_batchers[segment_p] = _batch_reduction
-ad.primitive_jvps[segment_p] = _sum_jvp
-ad.primitive_transposes[segment_p] = _transpose_sum
 
 
 def _gather(table: Array, ids: Array) -> Array:
@@ -209,16 +196,25 @@ def _batch_look_up(axis: Any, values: Any, dims: Any) -> tuple[Array, int | None
     if ids_dim is None:
         if table_dim is None:
             return look_up(table, ids), None
-        return look_up(_side_by_side(table, table_dim), ids).reshape(
-            ids.shape[0], axis.size, width
-        ), 1
-    if table_dim is None:
-        own = [None if d == ids_dim else entry for d, entry in enumerate(specs.spec_of(ids))]
-        found = look_up(table, replicated(ids).ravel()).reshape(*ids.shape, width)
-        return specs.shard_leading(found, own, [jax.typeof(ids)]), ids_dim
-    found = look_up(*_end_to_end(axis, values, dims, size))
-    found = found.reshape(axis.size, ids.shape[1 - ids_dim], width)
-    return specs.shard_leading(found, (None, specs.spec_of(ids)[1 - ids_dim]), [jax.typeof(ids)]), 0
+        side_by_side = jnp.moveaxis(replicated(table), table_dim, 1).reshape(
+            size, axis.size * width
+        )
+        return look_up(side_by_side, ids).reshape(ids.shape[0], axis.size, width), 1
+    spec = [None if d == ids_dim else entry for d, entry in enumerate(specs.spec_of(ids))]
+    index = replicated(ids)
+    if table_dim is not None:  # the tables stand end to end
+        table = jnp.moveaxis(replicated(table), table_dim, 0).reshape(axis.size * size, width)
+        index = as_index(index, size)
+        index = keep(
+            index >= 0, index + lax.broadcasted_iota(np.int32, ids.shape, ids_dim) * size, -1
+        )
+    found = look_up(table, index.ravel()).reshape(*ids.shape, width)
+    return specs.shard_leading(found, spec, [jax.typeof(ids)]), ids_dim
+
+
+def _looked_up(table: Any, ids: Any) -> Any:
+    sharding = specs.with_spec([ids, table], (ids.sharding.spec[0], None))
+    return table.update(shape=(ids.shape[0], table.shape[1]), weak_type=False, sharding=sharding)
 
 
 def _transpose_look_up(cotangent: Any, table: Any, ids: Array) -> list[Any]:
@@ -226,7 +222,7 @@ def _transpose_look_up(cotangent: Any, table: Any, ids: Array) -> list[Any]:
 
 
 look_up_p = new_primitive("look_up")
-look_up_p.def_abstract_eval(lambda table, ids: _like(table, ids.shape[0], table.dtype, ids))
+look_up_p.def_abstract_eval(_looked_up)
 mlir.register_lowering(look_up_p, _lower_look_up)
 batching.fancy_primitive_batchers[look_up_p] = _batch_look_up
 ad.defjvp(look_up_p, lambda tangent, table, ids: look_up(tangent, ids), None)

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import ad, batching, mlir
 
-from jaxreduce import _compat
 from jaxreduce._kernels import dtypes
 from jaxreduce._lowering import specs
 from jaxreduce._primitives.base import new_primitive
@@ -100,7 +99,7 @@ def _batch(axis: Any, factors: Sequence[Array], dims: Sequence[Any], **params: A
 
 
 sloped_p = new_primitive("sloped")
-sloped_p.def_abstract_eval(lambda a, b, **_: _compat.changed(a, weak_type=False))
+sloped_p.def_abstract_eval(lambda a, b, **_: a.update(weak_type=False))
 mlir.register_lowering(sloped_p, mlir.lower_fun(apply, multiple_results=False))
 ad.defjvp(sloped_p, functools.partial(_in_place_of, 0), functools.partial(_in_place_of, 1))
 ad.primitive_transposes[sloped_p] = _transpose

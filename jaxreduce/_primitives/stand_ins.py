@@ -1,5 +1,5 @@
 """What stand-ins are made of. On a platform without our kernels, they give a kernel's outputs from
-XLA's own operations. Each is written once, over a Pool.
+XLA's own operations. Each is written once, over a XlaReductions.
 """
 
 import functools
@@ -14,11 +14,11 @@ from jax import Array, lax
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.call import Call, Operands, Outputs, Shape
 from jaxreduce._kernels.dtypes import DType
-from jaxreduce._lowering.platforms import native
+from jaxreduce._lowering.operations import NO_STAND_IN
 from jaxreduce._primitives.elementwise import both, keep, widen
 
 
-class Pool(NamedTuple):
+class XlaReductions(NamedTuple):
     """XLA's reductions over the elements that count, and the way back from a result to them."""
 
     sum: Callable[[Array], Array]
@@ -33,7 +33,12 @@ class Pool(NamedTuple):
 
 
 # Its operands are in the dtype to compute in, which for floats is the working precision.
-StandIn = Callable[[Pool, Call, Operands[Array]], Outputs]
+StandIn = Callable[[XlaReductions, Call, Operands[Array]], Outputs]
+_BY_OP: dict[str, StandIn] = {}
+
+
+def stands_in_for(*ops: str) -> Callable[[StandIn], None]:
+    return lambda stand_in: _BY_OP.update(dict.fromkeys(ops, stand_in))
 
 
 def far_end(lowest: bool, dtype: DType) -> Any:
@@ -48,16 +53,19 @@ def far_end(lowest: bool, dtype: DType) -> Any:
     return dtypes.native(dtype).type(jnp.iinfo(dtype).max if lowest else jnp.iinfo(dtype).min)
 
 
-def _run(stand_in: StandIn, pool: Pool, call: Call, operands: Operands[Array]) -> list[Array]:
-    operands = operands._replace(mask=None).map(native)
+def _run(xla: XlaReductions, call: Call, operands: Operands[Array]) -> list[Array]:
+    operands = operands._replace(mask=None)
+    if call.kernel.variant == "packed":
+        operands = Operands(operands.x.real, operands.x.imag)
     if dtypes.is_inexact(call.dtype):
         operands = operands.map(lambda x: widen(x, call.dtype))
-    found = stand_in(pool, call, operands)
+    if call.kernel.op not in _BY_OP:
+        raise NotImplementedError(NO_STAND_IN)
+    found = _BY_OP[call.kernel.op](xla, call, operands)
     return [found[name].astype(dtype) for name, dtype in call.outputs]
 
 
-def along_axes(stand_in: StandIn, call: Call, *values: Array) -> list[Array]:
-    operands = call.operands(values)
+def along_axes(call: Call, operands: Operands[Array]) -> list[Array]:
     shape = operands.shape()
     counts = both(operands.mask, ~jnp.isnan(operands.x) if call.skip_nan else None)
 
@@ -72,7 +80,7 @@ def along_axes(stand_in: StandIn, call: Call, *values: Array) -> list[Array]:
         local = functools.partial(reduce, function, identity)
         return (lambda x: collective(local(x), call.devices)) if call.devices else local
 
-    pool = Pool(
+    xla = XlaReductions(
         across(lax.psum, jnp.sum, lambda _: 0),
         functools.partial(reduce, jnp.prod, lambda _: 1),
         across(lax.pmin, jnp.min, functools.partial(far_end, True)),
@@ -80,14 +88,13 @@ def along_axes(stand_in: StandIn, call: Call, *values: Array) -> list[Array]:
         lambda x: x,
         shape,
     )
-    results = _run(stand_in, pool, call, operands)
+    results = _run(xla, call, operands)
     return [jnp.broadcast_to(x, call.result_shape(operands)) for x in results]
 
 
-def by_index(
-    stand_in: StandIn, call: Call, data: Array, index: Array, initial: Array | None, segments: Any
-) -> list[Array]:
+def by_index(call: Call, data: Array, index: Array, initial: Array | None) -> list[Array]:
     """`index` is -1 for a row that is dropped."""
+    segments = call.segments
     reductions = (
         jax.ops.segment_sum,
         jax.ops.segment_prod,
@@ -98,7 +105,7 @@ def by_index(
         functools.partial(function, segment_ids=index, num_segments=segments)
         for function in reductions
     )
-    pool = Pool(add, multiply, least, greatest, lambda x: x[index], data.shape)
+    xla = XlaReductions(add, multiply, least, greatest, lambda x: x[index], data.shape)
     if 0 in (segments, data.shape[1]):
         return [jnp.zeros((segments, data.shape[1]), dtype) for _, dtype in call.outputs]
-    return _run(stand_in, pool, call, Operands(data, initial=initial))
+    return _run(xla, call, Operands(data, initial=initial))

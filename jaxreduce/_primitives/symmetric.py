@@ -108,9 +108,7 @@ def _lower(ctx: Any, *values: Any, linear_map: _Map) -> Any:
 
 
 symmetric_p = new_primitive("symmetric")
-symmetric_p.def_abstract_eval(
-    lambda *avals, linear_map: _compat.changed(avals[-1], weak_type=False)
-)
+symmetric_p.def_abstract_eval(lambda *avals, linear_map: avals[-1].update(weak_type=False))
 ad.primitive_jvps[symmetric_p] = _jvp
 ad.primitive_transposes[symmetric_p] = _transpose
 batching.fancy_primitive_batchers[symmetric_p] = _batch

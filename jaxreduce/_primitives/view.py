@@ -11,7 +11,7 @@ import jax
 from jax import Array, lax
 from jax.interpreters import ad, batching, mlir
 
-from jaxreduce import _compat
+from jaxreduce._kernels.labels import Labels
 from jaxreduce._primitives.base import new_primitive
 
 Sources = tuple[int | None, ...]
@@ -20,6 +20,27 @@ Sources = tuple[int | None, ...]
 def view(x: Array, sources: Sequence[int | None]) -> Array:
     """Axis d of the result is axis `sources[d]` of `x`, or a new one where that is None."""
     return x if list(sources) == list(range(x.ndim)) else view_p.bind(x, sources=tuple(sources))
+
+
+def _sources(labels: Labels, wanted: Labels) -> Sources:
+    kept = [label for label in labels if label in wanted]
+    return tuple(kept.index(label) if label in kept else None for label in wanted)
+
+
+def relabelled(x: Any, labels: Labels, wanted: Labels) -> Any:
+    """With the dimensions that are wanted. Those that come or go have size 1.
+
+    `x` may be the unknown operand of a transposition, if none go.
+    """
+    if len(labels) == len(wanted) and all(
+        old == new or (old not in wanted and new not in labels)
+        for old, new in zip(labels, wanted, strict=True)
+    ):
+        return x
+    if ad.is_undefined_primal(x):
+        return ad.UndefinedPrimal(_aval(x.aval, sources=_sources(labels, wanted)))
+    unwanted = [d for d, label in enumerate(labels) if label not in wanted]
+    return view(lax.squeeze(x, unwanted), _sources(labels, wanted))
 
 
 def _new_axes(sources: Sources) -> list[int]:
@@ -34,8 +55,7 @@ def _apply(x: Array, *, sources: Sources) -> Array:
 
 def _aval(aval: Any, *, sources: Sources) -> Any:
     spec = [None if d is None else aval.sharding.spec[d] for d in sources]
-    return _compat.changed(
-        aval,
+    return aval.update(
         shape=tuple(1 if d is None else aval.shape[d] for d in sources),
         sharding=aval.sharding.update(spec=jax.sharding.PartitionSpec(*spec)),
     )

@@ -1,21 +1,25 @@
 """For our kernels whose last bits depend on the order, formulas that are as accurate and repeat.
 
-Each takes a function that binds the primitive again, the call and the operands, and gives outputs.
+Each takes the primitive's operands and parameters, and gives the kernel's outputs.
 """
 
+import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxreduce._families import norms
+from jaxreduce._families.extremes import real_extreme
+from jaxreduce._families.logsumexp import lost_in_shifting
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.call import Call, Operands, Outputs
-from jaxreduce._kernels.catalogue import find
+from jaxreduce._kernels.catalogue import KERNELS, Kernel, find
 from jaxreduce._lowering.bits import as_doubles
-from jaxreduce._primitives import linear, norms
+from jaxreduce._primitives import labelled, linear
 from jaxreduce._primitives.elementwise import (
     exponent_of,
     keep,
@@ -26,14 +30,20 @@ from jaxreduce._primitives.elementwise import (
     split,
     widen,
 )
-from jaxreduce._primitives.extremes import real_extreme
 from jaxreduce._primitives.groups import Along
-from jaxreduce._primitives.softmax import lost_in_shifting
+from jaxreduce._primitives.reduce import reduce
+from jaxreduce._primitives.view import relabelled
+from jaxreduce._rewrite.steps import Refusal
 
-Rebind = Callable[[Call, Array], Outputs]  # with another call and another first operand
+PRODUCT = "a product depends on its order; multiply in a fixed one, as with `scan`"
 # ln 2 in two parts. The first has so few digits that its products with exponents are exact.
 LN2_HEAD = 710 / 1024
 LN2_TAIL = -2.1219444005469058e-4
+
+
+class Bound(NamedTuple):
+    values: Sequence[Array]
+    params: dict[str, Any]
 
 
 def _groups(call: Call, operands: Operands[Array]) -> Along:
@@ -42,27 +52,34 @@ def _groups(call: Call, operands: Operands[Array]) -> Along:
 
 def _hypot(a: Array, b: Array) -> Array:
     pair, kernel = jnp.stack([a, b]), find("l2_norm", a.dtype)
-    return norms.norm(Along((0,)), pair, kernel=kernel, degree=2, dtype=a.dtype)["value"][0]
+    return norms.norm(Along((0,)), pair, kernel=kernel, dtype=a.dtype)["value"][0]
 
 
 def _greatest(groups: Along, x: Array) -> Array:
     return real_extreme(groups, x, jnp.full((1,) * x.ndim, -np.inf, x.dtype), lowest=False)
 
 
-def _exact_instead(rebind: Rebind, call: Call, values: list[Array]) -> Outputs:
-    operation = call.kernel.operation.removeprefix("cascade_")
-    return rebind(call._replace(kernel=find(operation, call.kernel.term_dtype)), values[0])
+def _again(bound: Bound, kernel: Kernel, outputs: dict[str, Any], x: Array) -> Outputs:
+    """The same operation, with another kernel and another first operand."""
+    values, params = bound
+    operation = dataclasses.replace(params["operation"], kernel=kernel.name, outputs=tuple(outputs))
+    like = params["signature"].results[0]
+    results = tuple(like._replace(dtype=jnp.dtype(dtype).name) for dtype in outputs.values())
+    signature, each = params["signature"]._replace(results=results), params["result_specs"][:1]
+    found = labelled.bind(operation, signature, [x, *values[1:]], each * len(results))
+    return dict(zip(outputs, found, strict=True))
 
 
-def _complex_variance(rebind: Rebind, call: Call, values: list[Array]) -> Outputs:
+def _exact_instead(bound: Bound, kernel: Kernel) -> Outputs:
+    outputs = {"value": bound.params["signature"].results[0].dtype}
+    return _again(bound, find(kernel.op, kernel.term_dtype), outputs, bound.values[0])
+
+
+def _complex_variance(bound: Bound, kernel: Kernel) -> Outputs:
     """From those of the two parts."""
-    z, root = values[0], call.kernel.root
-    kernel = find(f"exact_{call.kernel.operation}", dtypes.FLOAT64)
-    outputs = dict.fromkeys(kernel.outputs, dtypes.FLOAT64)
-    a, b = (
-        rebind(call._replace(kernel=kernel).giving(**outputs), as_doubles(part))
-        for part in (z.real, z.imag)
-    )
+    z, root, real = bound.values[0], kernel.root, find(kernel.op, dtypes.FLOAT64)
+    outputs = dict.fromkeys(real.outputs, dtypes.FLOAT64)
+    a, b = (_again(bound, real, outputs, as_doubles(part)) for part in (z.real, z.imag))
     join = _hypot if root else lambda a, b: linear.total(jnp.stack([a, b]), (0,))[0]
     found = {name: lax.complex(a[name], b[name]) for name in ("mean", "residual")}
     value = join(a["value"], b["value"])
@@ -80,9 +97,8 @@ def _in_a_unit(value: Array) -> Outputs:
     return {"value": value, "scaled": value / unit, "unit": unit}
 
 
-def _norm(rebind: Rebind, call: Call, values: list[Array]) -> Outputs:
+def _norm(call: Call, operands: Operands[Array]) -> Outputs:
     """The sum of magnitudes, or the root of that of their cubes, from doubles."""
-    operands = call.operands(values)
     groups, x = _groups(call, operands), operands.x
     parts = [
         as_doubles(part) for part in ((x.real, x.imag) if dtypes.is_complex(x.dtype) else (x,))
@@ -103,10 +119,9 @@ def _norm(rebind: Rebind, call: Call, values: list[Array]) -> Outputs:
     return {"value": value, "scaled": total, "unit": unit}
 
 
-def _weighted_logsumexp(rebind: Rebind, call: Call, values: list[Array]) -> Outputs:
+def _weighted_logsumexp(call: Call, operands: Operands[Array]) -> Outputs:
     """Each term is a mantissa and a power of two, so none leaves the range."""
-    operands = call.operands(values)
-    x, b = jnp.broadcast_arrays(*(widen(v, call.kernel.term_dtype) for v in values[:2]))
+    x, b = jnp.broadcast_arrays(*(widen(v, call.kernel.term_dtype) for v in operands.present()[:2]))
     groups = _groups(call, operands).only(~same(b, jnp.zeros_like(b)))
     x = jnp.broadcast_to(x, Operands(x, groups.mask).shape())
     peak, ordinary = _greatest(groups, x), jnp.isfinite(x) & jnp.isfinite(b)
@@ -127,18 +142,29 @@ def _weighted_logsumexp(rebind: Rebind, call: Call, values: list[Array]) -> Outp
     return {"value": value, "peak": peak, "scaled_sum": size, "log_sum": log_sum, "exponent": top}
 
 
-FORMULAS: dict[str, Callable[[Rebind, Call, list[Array]], Outputs]] = {
-    **dict.fromkeys(["cascade_sum", "cascade_mean"], _exact_instead),
-    **dict.fromkeys(["var", "std"], _complex_variance),
-    **dict.fromkeys(["l1_norm", "l3_norm"], _norm),
-    "weighted_logsumexp": _weighted_logsumexp,
-}
+_ALONG_AXES = {"l1_norm": _norm, "l3_norm": _norm, "weighted_logsumexp": _weighted_logsumexp}
 
 
-def narrowed(x: Any, dtype: Any) -> Array:
+def outputs(bound: Bound) -> list[Array]:
+    operation, signature = bound.params["operation"], bound.params["signature"]
+    kernel, labels = KERNELS[operation.kernel], signature.results[0].labels
+    if kernel.variant == "inexact":
+        found = _exact_instead(bound, kernel)
+    elif kernel.op in ("var", "std"):
+        found = _complex_variance(bound, kernel)
+    elif formula := _ALONG_AXES.get(kernel.op):
+        call, operands, order = operation.positional(signature, bound.values)
+        found = {name: relabelled(x, order, labels) for name, x in formula(call, operands).items()}
+    else:
+        raise Refusal(PRODUCT)
+    wanted = zip(operation.outputs, signature.results, strict=True)
+    return [_narrowed(found[name], jnp.dtype(result.dtype)) for name, result in wanted]
+
+
+def _narrowed(x: Any, dtype: Any) -> Array:
     """A kernel converts, since the result may be subnormal."""
     if dtypes.is_complex(x.dtype):
-        return lax.complex(*(narrowed(part, dtypes.real_of(dtype)) for part in (x.real, x.imag)))
+        return lax.complex(*(_narrowed(part, dtypes.real_of(dtype)) for part in (x.real, x.imag)))
     if x.dtype == dtype:
         return x
-    return linear.sum_p(linear.sum_call((), x.dtype).giving(value=dtype), Operands(x))["value"]
+    return reduce(linear.sum_call((), x.dtype).giving(value=dtype), Operands(x))["value"]

@@ -16,6 +16,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxreduce import _compat
 from jaxreduce._kernels import backend, dtypes
+from jaxreduce._lowering import platforms
 from jaxreduce._primitives.base import new_primitive
 from jaxreduce._primitives.derivative import differentiable
 from jaxreduce._primitives.stored import opaque
@@ -189,7 +190,7 @@ _compat.define_checkify(program_p, _call)
 
 
 def _require_kernels(platform: str | None, ctx: Any, x: Any) -> list[Any]:
-    if not platform or (backend.why_no_kernels(platform) and not _compat.is_exporting(ctx)):
+    if not platforms.has_kernels(platform, ctx):
         reason = backend.why_no_kernels(platform or _compat.lowering_platform(ctx))
         raise NotImplementedError(
             f"jr.reproducible needs our kernels, even with JAXREDUCE_FALLBACK=1. {reason} With "
@@ -202,6 +203,4 @@ def _require_kernels(platform: str | None, ctx: Any, x: Any) -> list[Any]:
 _needs_kernels_p = new_primitive("needs_kernels")
 _needs_kernels_p.def_abstract_eval(lambda aval: aval)
 batching.defvectorized(_needs_kernels_p)
-for _platform in ("cpu", "cuda", None):
-    _rule = functools.partial(_require_kernels, _platform)
-    mlir.register_lowering(_needs_kernels_p, _rule, platform=_platform)
+platforms.on_each_platform(_needs_kernels_p, _require_kernels)

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreduce._functions import contractions, extremes, sums
+from jaxreduce._families.cumsum import cumsum_of
+from jaxreduce._families.matmul import contract
+from jaxreduce._families.matmul.windows import Window
+from jaxreduce._functions import extremes, matmul, sums
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.labels import Result
-from jaxreduce._lowering.windows import Window
-from jaxreduce._primitives.contraction import contract
 from jaxreduce._primitives.elementwise import by_parts
-from jaxreduce._primitives.running_sums import running_sums
 from jaxreduce._primitives.stand_ins import far_end
 
 Names = tuple[Any, ...]
@@ -35,7 +35,7 @@ def reduce_extreme(
 
 
 def _multiplied(out: Any, x: Array, y: Array, product: Any) -> Array:
-    (x, y), dtype = contractions.multiplicands((x, y), out.dtype)
+    (x, y), dtype = matmul.multiplicands((x, y), out.dtype)
     found = product(x, y, dtype, tuple(out.sharding.spec))
     return (found if dtypes.is_complex(out.dtype) else found.real).astype(out.dtype)
 
@@ -43,14 +43,12 @@ def _multiplied(out: Any, x: Array, y: Array, product: Any) -> Array:
 def dot_general(
     out: Any, devices: Names, x: Array, y: Array, *, dimension_numbers: Any, **_: Any
 ) -> Array:
-    left, right, kept = contractions.dot_labels((x.ndim, y.ndim), dimension_numbers)
+    left, right, kept = matmul.dot_labels((x.ndim, y.ndim), dimension_numbers)
     return _multiplied(
         out,
         x,
         y,
-        lambda x, y, dtype, spec: contractions.product(
-            x, left, y, right, kept, dtype, spec, devices
-        ),
+        lambda x, y, dtype, spec: matmul.product(x, left, y, right, kept, dtype, spec, devices),
     )
 
 
@@ -59,14 +57,12 @@ def convolution(out: Any, devices: Names, x: Array, y: Array, **params: Any) -> 
         out,
         x,
         y,
-        lambda x, y, dtype, spec: contractions.convolve(
-            x, y, out.shape, dtype, spec, devices, **params
-        ),
+        lambda x, y, dtype, spec: matmul.convolve(x, y, out.shape, dtype, spec, devices, **params),
     )
 
 
 def cumsum(out: Any, x: Array, *, axis: int, reverse: bool, **_: Any) -> Array:
-    return running_sums(x, axis, x.dtype, reverse)
+    return cumsum_of(x, axis, x.dtype, reverse)
 
 
 def window_sum(

@@ -14,17 +14,16 @@ from jax import Array, lax
 from jaxreduce import _compat
 from jaxreduce._functions import sums
 from jaxreduce._kernels import dtypes
-from jaxreduce._kernels.call import Call, Outputs
+from jaxreduce._kernels.catalogue import KERNELS
 from jaxreduce._lowering import specs
-from jaxreduce._primitives import linear_map, slopes, symmetric
+from jaxreduce._map_reduce import linear_map
+from jaxreduce._primitives import slopes, symmetric
 from jaxreduce._primitives.moves import by_bits
-from jaxreduce._primitives.reduction import Reduction
+from jaxreduce._primitives.reduce import Reduce
 from jaxreduce._primitives.stored import stored
 from jaxreduce._rewrite import elementwise, formulas, nesting, reductions, scatters
 from jaxreduce._rewrite.elementwise import rounded
 from jaxreduce._rewrite.steps import LocalSum, Refusal, Rule, Step
-
-_PRODUCT = "a product depends on its order; multiply in a fixed one, as with `scan`"
 
 
 def _unchanged(step: Step) -> Any:
@@ -276,23 +275,17 @@ def _random(step: Step) -> Any:
     return _unchanged(step)
 
 
-def _our_reduction(step: Step) -> Any:
+def _our_operation(step: Step) -> Any:
     """A kernel whose last bits depend on the order is replaced by its formula."""
-    call = step.params["call"]
-    if call.kernel.repeats:
+    operation = step.params["operation"]
+    if not isinstance(operation, Reduce) or KERNELS[operation.kernel].repeats:
         return _unchanged(step)
-    if not (formula := formulas.FORMULAS.get(call.kernel.operation)):
-        raise Refusal(_PRODUCT)
 
-    def run(*values: Array) -> list[Array]:
-        def rebind(other: Call, x: Array) -> Outputs:
-            return other.named(step.bind(x, *values[1:], call=other))
-
-        found = formula(rebind, call, list(values))
-        return [formulas.narrowed(found[name], dtype) for name, dtype in call.outputs]
+    def formula(*values: Array) -> list[Array]:
+        return formulas.outputs(formulas.Bound(values, step.params))
 
     with jax.enable_x64(True):
-        found = step.compose(run, *step.arrays)
+        found = step.compose(formula, *step.arrays)
     return [*map(step.typed, found, range(len(found)))]
 
 
@@ -349,7 +342,7 @@ RULES: dict[str, Rule] = {
     "select_and_scatter_add": _pooling_gradient,
     **_each("psum psum_invariant", _psum),
     "reduce_scatter": _psum_scatter,
-    **_each("reduce_prod cumprod scatter-mul", _refused(_PRODUCT)),
+    **_each("reduce_prod cumprod scatter-mul", _refused(formulas.PRODUCT)),
     **_each("cummax max pmax reduce_window_max", _selecting(lowest=False)),
     **_each("cummin min pmin reduce_window_min", _selecting(lowest=True)),
     "scatter-max": _selecting(False, _scatter_keys),
@@ -387,13 +380,11 @@ RULES: dict[str, Rule] = {
         conj device_put empty empty2 eq eq_to freeze ge get gt imag is_finite layout_constraint le
         le_to lt lt_to ne new_ref optimization_barrier pbroadcast ppermute pvary ragged_all_to_all
         real reshard select_and_gather_add select_n sharding_constraint stage stop_gradient top_k
-        zeros_like jaxreduce_broadcast jaxreduce_contraction jaxreduce_exponentials
-        jaxreduce_leaves jaxreduce_look_up jaxreduce_needs_kernels jaxreduce_quantiles
-        jaxreduce_records jaxreduce_running_sums jaxreduce_settle jaxreduce_stored
-        jaxreduce_view""",
+        zeros_like jaxreduce_broadcast jaxreduce_look_up jaxreduce_needs_kernels jaxreduce_settle
+        jaxreduce_stored jaxreduce_view""",
         _unchanged,
     ),
-    **_each(" ".join([*Reduction.by_name, "jaxreduce_segment"]), _our_reduction),
+    **_each("jaxreduce_operation jaxreduce_uncached_operation", _our_operation),
 }
 
 

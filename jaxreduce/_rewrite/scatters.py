@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxreduce._families import logical
 from jaxreduce._lowering import specs
 from jaxreduce._lowering.bits import as_integers
-from jaxreduce._primitives import logical, segments
+from jaxreduce._primitives import segments
 from jaxreduce._primitives.elementwise import keep
 from jaxreduce._primitives.groups import ById
 from jaxreduce._rewrite.reductions import Names

@@ -63,6 +63,7 @@ def with_gradient(x):
     return jax.grad(loss, has_aux=True)(x) if x.dtype == np.float32 else everything(x)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64, np.int32, jnp.bfloat16, bool])
 def test_stand_ins_agree_with_the_kernels(monkeypatch, dtype):
     x = (

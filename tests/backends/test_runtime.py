@@ -39,12 +39,15 @@ def test_an_old_jaxlib_is_refused_and_jax_works_on():
     assert re.fullmatch(".*jaxlib 0.9.12 is installed. Upgrade.*\n3.0", processes.run(code))
 
 
-@pytest.mark.parametrize(("cap", "most"), [("baseline", 1), ("avx2", 2), ("avx512", 3)])
-def test_the_instruction_set_is_capped(cap, most):
-    chosen = processes.run(
-        "from jaxreduce import _cpu; print(_cpu.instruction_set())", JAXREDUCE_ISA=cap
-    )
-    assert chosen == _cpu.available_instruction_sets()[:most][-1]
+@pytest.mark.parametrize("cap", ["baseline", "avx2", "avx512"])
+def test_the_instruction_set_is_capped(cap):
+    order = ["baseline", "avx2", "avx512"].index
+    allowed = [name for name in _cpu.available_instruction_sets() if order(name) <= order(cap)]
+    if allowed:
+        code = "from jaxreduce import _cpu; print(_cpu.instruction_set())"
+        assert processes.run(code, JAXREDUCE_ISA=cap) == allowed[-1]
+    else:
+        assert "JAXREDUCE_BUILD_ISAS=ALL" in processes.run(REFUSED_IMPORT, JAXREDUCE_ISA=cap)
 
 
 def test_self_check():
@@ -153,6 +156,7 @@ def test_rows_are_read_where_they_lie(name, dtype):
     assert program.memory_analysis().temp_size_in_bytes <= x.size / 100
 
 
+@pytest.mark.long
 def test_memory_does_not_grow_over_many_calls():
     growth = processes.run("""
         import resource, jaxreduce as jr
@@ -230,6 +234,7 @@ def test_a_failed_allocation_is_an_error():
     assert re.search("out of memory for scratch.*5", output, re.S)
 
 
+@pytest.mark.long
 def test_more_than_two_billion_elements(x64):
     size = 2**31 + 1000
     x = np.ones(size, np.int8)

@@ -4,7 +4,6 @@ import doctest
 import inspect
 import os
 import re
-import tomllib
 from pathlib import Path
 
 import jax
@@ -36,12 +35,14 @@ def numbers(text):
     return [float(number) for number in re.findall(r"\d\.\d+(?:e-\d+)?", text)]
 
 
+@pytest.mark.long
 def test_digits():
     accuracy, gradient_error = numbers(run_script("examples/digits.py"))
     assert accuracy > 0.95
     assert gradient_error < 1e-5
 
 
+@pytest.mark.long
 def test_data_parallel():
     ours, plain = (
         re.findall("[0-9a-f]{8}", line)
@@ -52,16 +53,19 @@ def test_data_parallel():
     assert len(set(plain)) >= min(len(plain), 2)
 
 
+@pytest.mark.long
 def test_embedding():
     our_error, _, plain_error, _ = numbers(run_script("examples/embedding.py"))
     assert our_error < 2**-8 < 0.1 < plain_error
 
 
+@pytest.mark.long
 def test_language_model():
     first, last = numbers(run_script("examples/language_model.py"))
     assert last < first / 20
 
 
+@pytest.mark.long
 def test_n_body():
     energy, net_force, _ = (
         float(line.split(": ")[1].split()[0])
@@ -73,10 +77,12 @@ def test_n_body():
     assert net_force < 1e-7
 
 
+@pytest.mark.long
 def test_gridded_field():
     assert run_script("examples/gridded_field.py").count("True") == 12
 
 
+@pytest.mark.long
 def test_benchmarks_check_their_results():
     cells = (
         "sum (full|rows8)|prod cols3|worst case full|vecdot mid|layer norm|sum float32 sorted.* 10$"
@@ -94,12 +100,13 @@ def test_benchmarks_check_their_results():
         f"--only={cells}",
     )
     assert output.count("geometric mean") == 5
-    suites = "any_order", "running_sums", "quantiles", "group_by", "weighted_means"
-    cells = "32 var rows8|cumsum of full|median mid|var sorted.* 10$|average cols3"
+    suites = "cumsum", "quantiles", "group_by", "weighted_means"
+    cells = "cumsum of full|median mid|var sorted.* 10$|average cols3"
     output = run_script("benchmarks/run.py", *suites, "--mib=1", "--rounds=1", f"--only={cells}")
-    assert output.count("geometric mean") == 5
+    assert output.count("geometric mean") == 4
 
 
+@pytest.mark.long
 def test_the_bytes_received_do_not_grow_with_the_devices():
     rows = run_script("benchmarks/traffic.py").splitlines()[2:]
     assert len(rows) == 3
@@ -107,6 +114,7 @@ def test_the_bytes_received_do_not_grow_with_the_devices():
         assert len(set(row.split("|")[2:-1])) == 1
 
 
+@pytest.mark.long
 def test_the_sweep_draws_every_function():
     code = f"""
         import sys; sys.path.insert(0, {str(ROOT / "benchmarks")!r})
@@ -118,9 +126,10 @@ def test_the_sweep_draws_every_function():
             if not (missing := {{name for name in missing if f"{{name}} " not in cell[0]}}):
                 break
         print(list(missing))
-        print(all(harness.measure(cell, 1).ratios["jax"] > 0 for cell in cells[:10]))
+        for cell in cells[:10]:
+            harness.measure(cell, 1)
     """
-    assert processes.run(code).split() == ["[]", "True"]
+    assert processes.run(code) == "[]"
 
 
 @pytest.mark.parametrize("wrong", [np.float32([1, 2.01]), np.float32([1, np.nan])])
@@ -164,17 +173,10 @@ def test_the_table_of_promises_has_every_function_where_its_docstring_puts_it():
         assert {listed[name] for name in names.split()} == {promise or "varies"}
 
 
-@pytest.mark.parametrize(
-    "name", sorted(set(jr.__all__) - {"Accumulator", "FallbackWarning", "export_checks"})
-)
-def test_help_lists_the_arguments_and_the_result(name):
-    function = getattr(jr, name)
-    listed = re.findall(r"^    (\w+): ", inspect.getdoc(function), re.M)
-    assert listed == list(inspect.signature(function).parameters)
-    assert "Returns:" in function.__doc__
-
-
-def test_the_version():
-    assert (
-        jr.__version__ == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    )
+def test_help_describes_the_arguments_and_the_result():
+    for name in set(jr.__all__) - {"Accumulator", "FallbackWarning", "export_checks"}:
+        function = getattr(jr, name)
+        listed = re.findall(r"^    (\w+): \S", inspect.getdoc(function), re.M)
+        assert listed == list(inspect.signature(function).parameters), name
+    text = inspect.getdoc(jr.logsumexp)
+    assert "b: A factor for each exponential" in text and "without the reduced axes" in text

@@ -23,6 +23,7 @@ def loss_of(case, where=WHERE):
     return loss
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("case", catalogue.DIFFERENTIABLE, ids=str)
 def test_strict_promotion(x64, case):
     """With x64 on, a stray constant has a type that no operand has."""
@@ -34,6 +35,7 @@ def test_strict_promotion(x64, case):
         assert [result.dtype for result in lowered.out_info] == dtypes
 
 
+@pytest.mark.sweep
 @every_case
 def test_no_nan_on_the_way_to_a_finite_result(case):
     x = data.normal((3, 4))
@@ -69,6 +71,7 @@ def test_checkify_finds_an_index_out_of_range(function):
     assert "index 5 is out of bounds" in error.get()
 
 
+@pytest.mark.long
 def test_the_upgrade_flags():
     """All those that this JAX has. Some are read only when it is imported."""
     flags = ["remat3", "scan3", "custom_jvp3", "custom_vjp3", "softmax_custom_jvp"]

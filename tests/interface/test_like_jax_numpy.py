@@ -85,6 +85,7 @@ def test_parameters(name):
     assert described(ours) == [p for p in described(theirs) if p[0] != "axis_index_groups"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ALONG)
 def test_result_types(dtypes, name):
     inputs = [*(jax.ShapeDtypeStruct((3, 4), dtype) for dtype in dtypes), 1, 1.5, 1j, True]
@@ -95,6 +96,7 @@ def test_result_types(dtypes, name):
         assert ours == theirs
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", NUMPY)
 def test_values_in_every_dtype(dtypes, name):
     refused = "c" * ("median" in name or catalogue.BY_NAME[name].takes("q")) + "b" * (name == "ptp")
@@ -104,6 +106,7 @@ def test_values_in_every_dtype(dtypes, name):
         assert_close(result, getattr(np, name)(widened(x), 1))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", [*TYPED, *SPREADS])
 def test_any_result_dtype_from_any_input(x64, name):
     """With x64 off, the pairs are some of these."""
@@ -155,6 +158,7 @@ def test_where_and_initial(dtypes, name):
         assert_close(result, getattr(np, name)(widened(x), 1, **options))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("right", [np.int8, jnp.bfloat16, np.float32, np.complex64])
 def test_two_operands_promote(dtypes, right):
     arrays, y = (

@@ -14,15 +14,16 @@ import jaxreduce as jr
 ROOT = Path(__file__).parents[2]
 
 # From the bottom up. Each may use itself and those before it.
-PYTHON = ["_cpu", "_compat", "_kernels", "_lowering", "_primitives", "_functions", "_rewrite"]
+PYTHON = ["_cpu", "_compat", "_kernels", "_lowering", "_primitives"]
+PYTHON += ["_families", "_functions", "_map_reduce", "_rewrite"]
 REDUCERS = ["core", "lanes", "math", "reducers"]
 CHAINS = [
     ["core", "ffi"],
-    [*REDUCERS, "cuda"],
-    [*REDUCERS, "cpu/runtime", "cpu/vector"],
+    [*REDUCERS, "sequences", "cuda"],
+    [*REDUCERS, "sequences", "cpu/runtime", "cpu/vector"],
     [*REDUCERS, "cpu/runtime", "cpu/dense", "cpu/segments"],
     [*REDUCERS, "cpu/runtime", "cpu/dense", "cpu/matmul"],
-    [*REDUCERS, "cpu/runtime", "cpu/sequences"],
+    [*REDUCERS, "sequences", "cpu/runtime", "cpu/sequences"],
 ]
 
 
@@ -35,7 +36,7 @@ def imports_of(path):
 
 @pytest.mark.parametrize("layer", PYTHON[1:])
 def test_python_imports_point_down(layer):
-    paths = [*(ROOT / "jaxreduce").glob(f"{layer}.py"), *(ROOT / "jaxreduce" / layer).glob("*.py")]
+    paths = [*(ROOT / "jaxreduce").glob(f"{layer}.py"), *(ROOT / "jaxreduce" / layer).rglob("*.py")]
     names = {name for path in paths for name in imports_of(path)}
     assert paths
     ours = {name.split(".")[1] for name in names if name.startswith("jaxreduce")}
@@ -47,10 +48,19 @@ def test_python_imports_point_down(layer):
 def test_includes_point_down(layer):
     allowed = {used for c in CHAINS if layer in c for used in c[: c.index(layer) + 1]}
     folder = ROOT / layer if layer == "cuda" else ROOT / "cpp" / layer
-    text = "".join(path.read_text() for path in folder.iterdir() if path.name != "module.cc")
+    text = "".join(
+        path.read_text() for path in folder.iterdir() if path.name not in ("module.cc", "README.md")
+    )
     used = set(re.findall(r'#include "(?!xla/)(.*)/', text))
     assert used and used <= allowed
     assert layer == "ffi" or not re.search(r"#include .(xla|nanobind)/", text)
+
+
+def test_functions_hold_only_signatures_and_checks():
+    for path in (ROOT / "jaxreduce" / "_functions").glob("*.py"):
+        assert not re.search(
+            r"@differentiable|Primitive\(|new_primitive|\(Operation\)", path.read_text()
+        )
 
 
 def test_the_catalogue_has_every_public_function():

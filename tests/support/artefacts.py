@@ -3,7 +3,7 @@
 import data
 import jax
 import numpy as np
-from catalogue import assert_keeps_promise
+import oracle
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -60,5 +60,5 @@ def check(folder):
         for shape in ((64, 300), (400, 300)):
             x = data.cancelling(shape, 0, np.float32)
             for result in jax.jit(exported.call)(x if path.stem == "single" else shard(x)):
-                assert_keeps_promise("sum", result, x.T)
+                oracle.assert_rounded(result, [*map(oracle.exact_sum, x.T)])
     return len(paths)

@@ -55,7 +55,9 @@ def by_id(name, truth, ulps=(0, 0), weighted=False):
 
 
 def about_one(name, truth):
-    return Entry(name, lambda x: getattr(jr, name)(x, 0, mean=jnp.ones((1, 1), x.dtype)), truth, (4, 0))
+    return Entry(
+        name, lambda x: getattr(jr, name)(x, 0, mean=jnp.ones((1, 1), x.dtype)), truth, (4, 0)
+    )
 
 
 def accumulated(op, truth):
@@ -117,7 +119,12 @@ ENTRIES = {
     "std": along("std", oracle.exact_std, (4, 0)),
     "var about": about_one("var", lambda v: distance(v) / ROWS),
     "std about": about_one("std", lambda v: oracle.sticky_root(distance(v) / ROWS)),
-    "squared_distance": Entry("squared_distance", lambda x: jr.squared_distance(x, jnp.ones((1, 1), x.dtype), 0), distance, (4, 0)),
+    "squared_distance": Entry(
+        "squared_distance",
+        lambda x: jr.squared_distance(x, jnp.ones((1, 1), x.dtype), 0),
+        distance,
+        (4, 0),
+    ),
     "vecdot": Entry("vecdot", lambda x: jr.vecdot(x, weights(x), axis=0), dot),
     "average": Entry("average", lambda x: jr.average(x, 0, weights(x)[:, 0]), average, (4, 0)),
     "global_norm": Entry(
@@ -137,7 +144,9 @@ ENTRIES = {
     "softmax": Entry("softmax", lambda x: jr.softmax(x, 0).max(0), real(top_probability), (6, 6)),
     "its gradient": Entry(
         "matmul",
-        lambda x: jax.vjp(lambda v: jr.softmax(v, 0), x)[1]((x == x.max(0)).astype(x.dtype))[0].max(0),
+        lambda x: jax.vjp(lambda v: jr.softmax(v, 0), x)[1]((x == x.max(0)).astype(x.dtype))[0].max(
+            0
+        ),
         real(lambda v: top_probability(v) * (1 - top_probability(v))),
         (8, 8),
     ),
@@ -146,7 +155,9 @@ ENTRIES = {
     "complex l1_norm": of_complex("l1_norm", lambda v: 5 * oracle.exact_sum(v)),
     "complex l3_norm": of_complex("l3_norm", lambda v: 5 * oracle.exact_l3_norm(v)),
     "complex prod": Entry("prod", lambda x: jr.prod(x + 0j, 0).real, oracle.exact_product, (8, 8)),
-    "integers": Entry("sum", lambda x: jr.sum((x * 64).astype(np.int32), 0), lambda v: np.int32(v * 64).sum()),
+    "integers": Entry(
+        "sum", lambda x: jr.sum((x * 64).astype(np.int32), 0), lambda v: np.int32(v * 64).sum()
+    ),
     "segment_sum": by_id("segment_sum", oracle.exact_sum),
     "segment_mean": by_id("segment_mean", oracle.exact_mean),
     "segment_max": by_id("segment_max", lambda v: Fraction(float(v.max()))),
@@ -160,9 +171,13 @@ ENTRIES = {
         real(top_probability),
         (6, 6),
     ),
-    "matmul": Entry("matmul", lambda x: jr.einsum("ij,ik->j", x, weights(x), out_sharding=whole(x)), dot),
+    "matmul": Entry(
+        "matmul", lambda x: jr.einsum("ij,ik->j", x, weights(x), out_sharding=whole(x)), dot
+    ),
     "cumsum": Entry("cumsum", lambda x: jr.cumsum(x, 0).max(0), oracle.exact_sum),
-    "quantile": Entry("quantile", lambda x: jr.quantile(x, 0.25, 0), lambda v: oracle.exact_quantile(v, 0.25)),
+    "quantile": Entry(
+        "quantile", lambda x: jr.quantile(x, 0.25, 0), lambda v: oracle.exact_quantile(v, 0.25)
+    ),
     "accumulated sum": accumulated("sum", oracle.exact_sum),
     "accumulated norm": accumulated("l2_norm", oracle.exact_l2_norm),
     "accumulated var": accumulated("var", oracle.exact_variance),

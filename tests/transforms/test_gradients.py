@@ -27,6 +27,7 @@ def masked(case, x, where=WHERE):
     return jnp.where(where, result, 0) if case.name == "log_softmax" else result
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("case", "dtype"),
     [(case, float) for case in catalogue.DIFFERENTIABLE]
@@ -66,6 +67,7 @@ TWO_OPERANDS = {
 }
 
 
+@pytest.mark.sweep
 @inexact
 @pytest.mark.parametrize("name", TWO_OPERANDS)
 def test_second_order_in_two_operands(x64, name, dtype):
@@ -104,6 +106,7 @@ def test_prod_to_third_order_in_any_direction(x64, dtype):
     check(jax.grad(lambda x: jr.sum(jr.prod(x, 1)).real), x)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("case", catalogue.MASKABLE, ids=str)
 def test_masked_elements_get_zero_and_poison_nothing(case):
     def loss(x):
@@ -138,6 +141,7 @@ def test_skipped_elements_get_zero(name):
     assert_allclose(skipping(x), np.insert(plain(x[[0, 2, 3]]), 1, 0), rtol=1e-6)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("function", "x", "expected"),
     [
@@ -239,6 +243,7 @@ def test_hessian_of_prod(x, expected):
         assert_allclose(hessian(np.float32(x)), expected, rtol=5e-7)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("case", catalogue.DIFFERENTIABLE, ids=str)
 def test_half_precision_gradients_are_those_of_float32_rounded(case):
     x = (1 + data.normal((1, 9)) / 4).astype(jnp.bfloat16)  # float16 holds these too

@@ -40,6 +40,7 @@ def assert_agree(actual, expected):
     assert_allclose(np.float64(actual), np.float64(expected), tolerance)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("case", catalogue.CASES, ids=str)
 def test_behind_a_producer(case):
     def run(x):

@@ -26,7 +26,7 @@ def float_bytes(tree):
     return b"".join(np.asarray(x).tobytes() for x in leaves)
 
 
-def train(step, state, batch, devices, sharded):
+def train(jit, step, state, batch, devices, sharded):
     mesh = make_mesh((devices,), AxisType.Auto)
 
     def spec_of(x):
@@ -37,7 +37,7 @@ def train(step, state, batch, devices, sharded):
     batch = jax.tree.map(lambda x: put(x, mesh, "a" if sharded == "batch" else None), batch)
     shardings = [x.sharding for x in jax.tree.leaves(state)]
 
-    @functools.partial(jax.jit, out_shardings=(shardings, None))
+    @functools.partial(jit, out_shardings=(shardings, None))
     def run(leaves, batch):
         new, loss = step(jax.tree.structure(state).unflatten(leaves), batch)
         return jax.tree.leaves(new), loss
@@ -49,6 +49,7 @@ def train(step, state, batch, devices, sharded):
     return float_bytes(leaves), losses
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("model", "dtype", "placements"),
     [
@@ -59,13 +60,13 @@ def train(step, state, batch, devices, sharded):
     ],
     ids=lambda v: getattr(v, "__name__", ""),
 )
-def test_training(model, dtype, placements):
+def test_training(optimised, model, dtype, placements):
     step, state, batch = model(dtype)
-    ours, losses = train(jr.reproducible(step), state, batch, 1, None)
+    ours, losses = train(optimised, jr.reproducible(step), state, batch, 1, None)
     for placement in placements:
-        assert train(jr.reproducible(step), state, batch, *placement)[0] == ours
-    plain, plain_losses = train(step, state, batch, 1, None)
-    assert train(step, state, batch, *placements[0])[0] != plain
+        assert train(optimised, jr.reproducible(step), state, batch, *placement)[0] == ours
+    plain, plain_losses = train(optimised, step, state, batch, 1, None)
+    assert train(optimised, step, state, batch, *placements[0])[0] != plain
     assert_allclose(losses, plain_losses, 1e-5 if dtype == np.float32 else 1e-2)
 
 
@@ -146,7 +147,7 @@ def test_local_sums_that_feed_a_psum_are_rounded_once():
     assert on(1) == on(2) == on(8)
 
 
-def test_gpt2():
+def test_gpt2(optimised):
     example = runpy.run_path(Path(__file__).parents[2] / "examples" / "gpt2.py")
     dense = {
         "attn.c_attn": (32, 96),
@@ -162,7 +163,7 @@ def test_gpt2():
     weights |= {f"{name}.bias": data.normal(s[-1:]) for name, s in shapes.items()}
     model = functools.partial(example["gpt2"], 2)
     ours, plain = (
-        example["shares_that_differ"](jax.jit(f), weights, 9)
+        example["shares_that_differ"](optimised(f), weights, 9)
         for f in (jr.reproducible(model), model)
     )
     assert set(ours.values()) == {0}

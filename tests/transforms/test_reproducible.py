@@ -1,7 +1,6 @@
 """What `reproducible` replaces, what it refuses, and how it composes."""
 
 import json
-import os
 import re
 
 import catalogue
@@ -178,6 +177,7 @@ def test_both_orders_of_grad_agree():
     )
 
 
+@pytest.mark.long
 def test_our_own_functions_pass():
     cases = [c for c in catalogue.DIFFERENTIABLE if "prod" not in c.name]
 
@@ -237,16 +237,19 @@ def test_the_report(capsys):
     ]
 
 
-@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize(
+    "first", [0, 1, *(pytest.param(n, marks=pytest.mark.long) for n in range(2, 10))]
+)
 def test_random_programs(first):
     """With XLA's optimisations on, as users have them. The plain programs show that it can fail."""
-    seeds = range(first, 1200, 2 if os.environ.get("JAXREDUCE_LONG_TESTS") else 82)
+    seeds = range(first * 23, 1200, 250)
     code = f"import random_programs; random_programs.main({seeds})"
     faults, plain_fails = json.loads(processes.run(code, XLA_FLAGS="", JAX_NUM_CPU_DEVICES="4"))
     assert faults == []
     assert plain_fails
 
 
+@pytest.mark.long
 def test_functions_have_the_same_bits_in_every_shape():
     assert (
         processes.run("import random_programs; random_programs.functions()", XLA_FLAGS="") == "[]"

@@ -28,6 +28,7 @@ either_mesh = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.sweep
 @either_mesh
 @pytest.mark.parametrize("devices", [1, 2, 3, 4, 8])
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32, np.float64])
@@ -94,6 +95,7 @@ def everything_and_its_gradient(x, y, where, axis):
     return jax.grad(loss, (0, 1), has_aux=True)(x, y)
 
 
+@pytest.mark.sweep
 @either_mesh
 @pytest.mark.parametrize(
     ("spec", "axis"), [(("a", "b"), 0), ((None, ("a", "b")), 1), (("b", "a"), None)], ids=str
@@ -132,6 +134,7 @@ def test_only_states_cross_devices(kind):
     assert sent(1024) == sent(16_384) == sorted([512 * 24, 512 * 4, 256 * 80, 256 * 4, 4, 4])
 
 
+@pytest.mark.sweep
 @either_mesh
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32, np.complex64])
 @pytest.mark.parametrize("shape", [(64, 2500), (1500, 7, 40), (40, 3, 900)], ids=str)
@@ -156,6 +159,7 @@ def test_undecided_outputs_are_redone_in_rounds(kind, dtype, shape):
         assert_keeps_promise("sum", total.imag, slices(-x, axis))
 
 
+@pytest.mark.sweep
 @either_mesh
 @pytest.mark.parametrize("width", [1, 6])
 @pytest.mark.parametrize("segments", [3, 50, 700])

@@ -27,6 +27,7 @@ def same_leaves(a, b):
     jax.tree.map(assert_same_bits, a, b)
 
 
+@pytest.mark.sweep
 @every_op
 @pytest.mark.parametrize(
     ("axis", "batch_size"), [(0, 7), (None, 9), ((0, -1), 1), (0, None)], ids=str
@@ -58,6 +59,7 @@ def plainly(f, xs, op, axis, **_):
     return (named.get(op) or getattr(jnp, op))(y, axis)
 
 
+@pytest.mark.sweep
 @every_op
 def test_derivatives_of_map_reduce(x64, op):
     x, w, ids = (
@@ -84,6 +86,7 @@ def test_derivatives_of_map_reduce(x64, op):
     jax.tree.map(lambda a, b: assert_allclose(a, b, 1e-11, 1e-13), found, expected)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("op", OPS[:4])
 def test_derivatives_of_complex_values(op):
     def derivatives(reduce):
@@ -115,6 +118,7 @@ def test_pair_energies_take_little_memory(cpu):
     assert programs.temporaries(programs.compiled(jax.value_and_grad(energy), bodies)) <= 32 << 20
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("op", ["sum", "std", "max", "logsumexp"])
 @pytest.mark.parametrize("manual", [False, True], ids=["explicit", "shard_map"])
 def test_sharded_rows_stay_where_they_are(op, manual):
@@ -138,6 +142,7 @@ def test_sharded_rows_stay_where_they_are(op, manual):
     assert max(programs.collective_bytes(program)) < 1000
 
 
+@pytest.mark.sweep
 @either_mesh
 @pytest.mark.parametrize("op", ["sum", "var", "min"])
 @pytest.mark.parametrize("spec", [("a", "b"), (("a", "b"), None), (None, "a")], ids=str)

@@ -61,6 +61,7 @@ def test_nested_vmap_makes_no_transposed_copy(in_axes, axis):
     assert temporaries(program) < where.size / 2 + 2 * expected.nbytes
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("case", catalogue.CASES, ids=str)
 def test_vmap_matches_a_loop(case):
     def run(x):
@@ -152,3 +153,19 @@ def test_the_headline_example():
     expected += wide / np.linalg.norm(wide, axis=1, keepdims=True)
     assert_allclose(gradient(x), expected, atol=1e-7)
     assert kernel_calls(gradient.lower(x).compile()) == 2
+
+
+@pytest.mark.parametrize("name", ["sum", "var", "logsumexp"])
+@pytest.mark.inspects
+def test_an_inner_vmap_copies_nothing(name):
+    cube = jax.ShapeDtypeStruct((128, 64, 512), np.float32)
+    for axis in (0, 1):
+        mapped = jax.vmap(lambda x, axis=axis: getattr(jr, name)(x, axis), 1)
+        assert temporaries(compiled(mapped, cube)) < cube.size / 2
+
+
+@pytest.mark.parametrize("axis", [(), 0, 1])
+@pytest.mark.parametrize("mapped", [0, 1, 2])
+def test_vmap_over_any_axis_of_a_bare_call(axis, mapped):
+    x = data.of_any_dtype((2, 3, 4), np.float32)
+    assert_array_equal(*(jax.vmap(lambda v, f=f: f(v, axis), mapped)(x) for f in (jr.sum, jnp.sum)))

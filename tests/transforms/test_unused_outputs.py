@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxreduce as jr
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("bad", [nan, np.inf])
 @pytest.mark.parametrize("case", catalogue.DIFFERENTIABLE, ids=str)
 def test_an_unused_row_gets_zero(case, bad):

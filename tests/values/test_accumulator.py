@@ -40,6 +40,7 @@ def three_ways(x, where, op):
     return empty.add(x, 0, where=where), one_by_one, chunks
 
 
+@pytest.mark.sweep
 @every_op
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_any_chunks_give_the_true_result_and_the_same_bytes(kernels, op, dtype):
@@ -55,6 +56,7 @@ def test_any_chunks_give_the_true_result_and_the_same_bytes(kernels, op, dtype):
     assert_rounded(first.result(), oracle.true_values(TRUTHS[op], oracle.slices(x, 0, where)))
 
 
+@pytest.mark.sweep
 @every_op
 def test_integers_and_complex_numbers_as_in_the_one_shot_function(x64, op):
     for dtype in [jnp.dtype(bool), *oracle.INTEGERS[::2], np.int64, np.uint64, *oracle.COMPLEX]:
@@ -160,6 +162,7 @@ def test_it_can_be_stored_and_exported(cpu):
     assert_same_bits(add(restored, jnp.float32([-3e8, 2])).result()["w"], np.float32([0, 1.5]))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("op", ["sum", "mean"])
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64, jnp.bfloat16])
 def test_derivatives(op, dtype):

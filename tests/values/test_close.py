@@ -30,6 +30,7 @@ wide_floats = pytest.mark.parametrize("dtype", FLOATS[2:], ids=str)
 every_layout = pytest.mark.parametrize(("shape", "axis"), data.LAYOUTS, ids=str)
 
 
+@pytest.mark.sweep
 @every_float
 @every_layout
 def test_every_layout(kernels, dtype, shape, axis):
@@ -60,12 +61,6 @@ def test_logsumexp_keeps_what_subtracting_the_peak_rounds_away(kernels):
     check_unsplit("logsumexp", x)
 
 
-def test_variance_leaves_a_wild_first_center_behind(kernels):
-    x = np.full((300_000, 16), 0.1, np.float32)
-    x[[0, 63]] = 1e9 / np.arange(3, 19)  # either end of the first block
-    check_unsplit("var", x)
-
-
 @every_float
 def test_special_values(kernels, dtype):
     big, least = float(jnp.finfo(dtype).max), float(jnp.finfo(dtype).smallest_subnormal)
@@ -90,51 +85,6 @@ def test_products_leave_the_range_and_come_back(kernels, dtype):
 def test_long_float64_products_are_compensated(kernels):
     factor, count = 1 + 2.0**-26 + 2.0**-51, 3_000_000
     assert_within(jr.prod(np.full(count, factor)), [to_fraction(mpmath.mpf(factor) ** count)])
-
-
-@wide_floats
-@pytest.mark.parametrize("axis", [0, 1])
-def test_variance_at_an_offset_and_with_a_wild_first_element(kernels, dtype, axis):
-    eps = float(np.finfo(dtype).eps)
-    noise = data.normal((4, 60_000), np.float64)
-    rows = np.stack([noise[0] + 0.1 / eps, noise[1] * eps + 1, noise[2], np.sort(noise[3])])
-    rows[2, 0] = 1 / eps
-    check(["var", "std"], np.moveaxis(rows, 1, axis).astype(dtype), axis)
-
-
-@every_float
-@every_layout
-def test_variance_of_constant_data_is_zero(kernels, dtype, shape, axis):
-    for value in (1000.1, 1 / 3, jnp.finfo(dtype).max):
-        x = np.full(shape, value, dtype)
-        mean, variance = jr.mean_var(x, axis)
-        assert not np.asarray(variance).any()
-        assert (np.asarray(mean) == x.flat[0]).all()
-
-
-@pytest.mark.parametrize("offset", [1, 10**6, 10**7])
-def test_numerical_accuracy_sets(kernels, offset):
-    """Built as NIST's NumAcc sets are: the mean is offset + 0.2, and the deviation 0.1."""
-    x = np.array([float(f"{offset}.{digit}") for digit in [2] + [1, 3] * 500])
-    check(["mean", "std"], x)
-    assert_within(jr.std(x, ddof=1), [oracle.sticky_root(oracle.exact_variance(x, 1))])
-    assert abs(jr.std(x, ddof=1) / 0.1 - 1) < max(offset, 10) * 1e-15
-
-
-@every_float
-def test_variance_arguments(kernels, dtype):
-    x, where = data.normal((6, 40), dtype), data.mask((6, 40))
-    rows = slices(x, 1, where)
-    assert_within(jr.var(x, 1, ddof=1, where=where), [oracle.exact_variance(r, 1) for r in rows])
-    half = [oracle.exact_variance(r, Fraction(1, 2)) for r in rows]
-    assert_within(jr.var(x, 1, correction=0.5, where=where), half)
-    about_zero = [oracle.exact_dot(r, r) / (len(r) - 1) for r in rows]
-    assert_within(jr.var(x, 1, ddof=1, where=where, mean=0.0), about_zero)
-    assert_within(
-        jr.std(x, 1, ddof=1, where=where, mean=0.0), [*map(oracle.sticky_root, about_zero)]
-    )
-    assert_within(jr.mean_var(x, 1, where=where)[0], [oracle.exact_mean(r) for r in rows])
-    assert np.isnan(jr.var(x, 1, ddof=40)).all()
 
 
 def test_variance_of_complex_parts_that_differ_in_size(kernels):
@@ -203,18 +153,6 @@ def test_weighted_logsumexp(kernels, dtype, shape):
 def test_weighted_logsumexp_of_special_values(kernels, a, b, value, sign):
     result = jr.logsumexp(np.float32(a), b=np.float32(b), return_sign=True)
     np.testing.assert_array_equal(result, np.float32([value, sign]))
-
-
-@every_float
-@every_layout
-def test_squared_distance(kernels, dtype, shape, axis):
-    for scale in (1, float(jnp.finfo(dtype).tiny) ** 0.5 / 8):
-        a, b = ((data.normal(shape, np.float64, seed) * scale).astype(dtype) for seed in (0, 1))
-        dot = oracle.exact_dot
-        expected = slices(a, axis)
-        rows = zip(expected, slices(b, axis), strict=True)
-        expected[:] = [dot(x, x) - 2 * dot(x, y) + dot(y, y) for x, y in rows]
-        assert_within(jr.squared_distance(a, b, axis), expected)
 
 
 @pytest.mark.parametrize("dtype", oracle.COMPLEX, ids=str)

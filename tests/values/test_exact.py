@@ -22,10 +22,11 @@ from jaxreduce._kernels.call import Call, Operands
 from jaxreduce._kernels.catalogue import KERNELS, find
 
 NAMES = catalogue.EXACT
-OPERATIONS = {kernel.operation for kernel in KERNELS.values()}
+OPERATIONS = {kernel.op for kernel in KERNELS.values()}
 every_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 
 
+@pytest.mark.sweep
 @every_float
 @pytest.mark.parametrize(("shape", "axis"), data.LAYOUTS, ids=str)
 def test_every_layout(kernels, dtype, shape, axis):
@@ -179,8 +180,7 @@ def slow_path_alone(platform, call, x):
 def test_slow_path_alone_gives_the_same_bits(kernels, dtype, name, axis):
     x = np.concatenate([data.normal((9, 300), dtype), data.full_range((9, 300), dtype)])
     x[3, 7], x[4, 8] = np.inf, np.nan
-    operation = f"exact_{name}" if f"exact_{name}" in OPERATIONS else name
-    call = Call(find(operation, dtype), (axis,), ()).giving(value=dtype)
+    call = Call(find(name, dtype), (axis,), ()).giving(value=dtype)
     platform = "cpu" if jax.default_backend() == "cpu" else "cuda"
     slow = slow_path_alone(platform, call, x).squeeze(axis)
     assert_keeps_promise(name, slow, slices(x, axis))

@@ -54,6 +54,7 @@ TRUTHS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("shape", [(200,), (200, 1), (1, 3), (200, 3)], ids=str)
 @pytest.mark.parametrize("skip_nan", [False, True])
 def test_masks_and_gaps(shape, skip_nan):

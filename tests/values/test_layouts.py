@@ -63,6 +63,7 @@ def sums_and_positions(module, arrays, axis):
 EDGES = [n + d for n in (4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096) for d in (-1, 0, 1)]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [np.int8, np.int32, np.float64])
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("other", [1, 3, 18])

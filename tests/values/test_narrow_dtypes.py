@@ -74,6 +74,7 @@ def test_every_function(dtype):
     assert (jr.max(x).dtype, jr.sum(x, dtype=np.float32)) == (dtype, 14)
 
 
+@pytest.mark.long
 def test_gradients():
     x = np.array([[1, 3, 2, 0.5]], jnp.float8_e4m3fn)
 

@@ -127,6 +127,7 @@ def test_promises(kernels, kind, dtype, rows, width, segments):
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", oracle.ALL, ids=str)
 @pytest.mark.parametrize("trailing", [(), (2, 5)], ids=str)
 def test_every_dtype(kernels, dtype, trailing):
@@ -230,6 +231,7 @@ def test_a_dropped_row_poisons_nothing(case):
     assert not np.asarray(gradient)[[3, 6]].any()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", [*NAMES, "take"])
 @pytest.mark.parametrize("in_axes", [(0, None), (2, None), (None, 0), (None, 1), (1, 0)], ids=str)
 def test_vmap_of_values_and_gradients(name, in_axes):

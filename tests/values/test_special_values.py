@@ -105,6 +105,7 @@ def is_right(case, row, ours, theirs, wide):
     return is_right_at_special(case, row, ours, theirs, wide)
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore:overflow encountered in cast")
 @pytest.mark.parametrize("case", catalogue.CASES, ids=str)
 def test_against_jax_and_exact_arithmetic(case):

@@ -14,6 +14,7 @@ import pytest
 from jax.sharding import AxisType
 from meshes import make_mesh, put
 from oracle import FLOATS, PerOutput, assert_rounded, assert_same_bits, slices
+from promises import check
 
 import jaxreduce as jr
 from jaxreduce import _cpu
@@ -62,7 +63,7 @@ def test_the_gradient_of_a_variance_does_not_depend_on_the_order(kernels, dtype)
         assert_same_bits(gradient(x.T[order], 0).T, gradient(x, 1)[:, order])
 
 
-@pytest.mark.parametrize("op", ["exact_var", "exact_std"])
+@pytest.mark.parametrize("op", ["var", "std"])
 @pytest.mark.parametrize("dtype", FLOATS[2:], ids=str)
 def test_both_paths_of_the_variance_give_the_same_outputs(kernels, op, dtype):
     kernel = catalogue.find(op, dtype)
@@ -164,6 +165,7 @@ def logits(length, dtype):
     return (data.normal((20, length), np.float64) * np.linspace(0.1, 30, 20)[:, None]).astype(dtype)
 
 
+@pytest.mark.sweep
 @every_float
 @pytest.mark.parametrize("length", [3, 70, 1003])
 def test_layers_have_the_same_bits_in_every_arrangement(kernels, dtype, length):
@@ -237,3 +239,60 @@ def test_many_small_terms_all_count(kernels):
     x = np.full(1 << 21, -25, np.float32)
     x[[5, 70_000]] = 0
     oracle.assert_within(jr.logsumexp(x), [oracle.exact_logsumexp(x)], 1)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[2:], ids=str)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_variance_at_an_offset_and_with_a_wild_first_element(kernels, dtype, axis):
+    eps = float(np.finfo(dtype).eps)
+    noise = data.normal((4, 60_000), np.float64)
+    rows = np.stack([noise[0] + 0.1 / eps, noise[1] * eps + 1, noise[2], np.sort(noise[3])])
+    rows[2, 0] = 1 / eps
+    check(["var", "std"], np.moveaxis(rows, 1, axis).astype(dtype), axis)
+
+
+@every_float
+@pytest.mark.parametrize(("shape", "axis"), data.LAYOUTS, ids=str)
+def test_variance_of_constant_data_is_zero(kernels, dtype, shape, axis):
+    for value in (1000.1, 1 / 3, jnp.finfo(dtype).max):
+        x = np.full(shape, value, dtype)
+        mean, variance = jr.mean_var(x, axis)
+        assert not np.asarray(variance).any()
+        assert (np.asarray(mean) == x.flat[0]).all()
+
+
+@pytest.mark.parametrize("offset", [1, 10**6, 10**7])
+def test_numerical_accuracy_sets(kernels, offset):
+    """Built as NIST's NumAcc sets are: the mean is offset + 0.2, and the deviation 0.1."""
+    x = np.array([float(f"{offset}.{digit}") for digit in [2] + [1, 3] * 500])
+    check(["mean", "std"], x)
+    assert_rounded(jr.std(x, ddof=1), [oracle.sticky_root(oracle.exact_variance(x, 1))])
+    assert abs(jr.std(x, ddof=1) / 0.1 - 1) < max(offset, 10) * 1e-15
+
+
+@every_float
+def test_variance_arguments(kernels, dtype):
+    x, where = data.normal((6, 40), dtype), data.mask((6, 40))
+    rows = slices(x, 1, where)
+    assert_rounded(jr.var(x, 1, ddof=1, where=where), [oracle.exact_variance(r, 1) for r in rows])
+    half = [oracle.exact_variance(r, Fraction(1, 2)) for r in rows]
+    assert_rounded(jr.var(x, 1, correction=0.5, where=where), half)
+    about_zero = [oracle.exact_dot(r, r) / (len(r) - 1) for r in rows]
+    assert_rounded(jr.var(x, 1, ddof=1, where=where, mean=0.0), about_zero)
+    assert_rounded(
+        jr.std(x, 1, ddof=1, where=where, mean=0.0), [*map(oracle.sticky_root, about_zero)]
+    )
+    assert_rounded(jr.mean_var(x, 1, where=where)[0], [oracle.exact_mean(r) for r in rows])
+    assert np.isnan(jr.var(x, 1, ddof=40)).all()
+
+
+@every_float
+@pytest.mark.parametrize(("shape", "axis"), data.LAYOUTS, ids=str)
+def test_squared_distance(kernels, dtype, shape, axis):
+    for scale in (1, float(jnp.finfo(dtype).tiny) ** 0.5 / 8):
+        a, b = ((data.normal(shape, np.float64, seed) * scale).astype(dtype) for seed in (0, 1))
+        dot = oracle.exact_dot
+        expected = slices(a, axis)
+        rows = zip(expected, slices(b, axis), strict=True)
+        expected[:] = [dot(x, x) - 2 * dot(x, y) + dot(y, y) for x, y in rows]
+        assert_rounded(jr.squared_distance(a, b, axis), expected)

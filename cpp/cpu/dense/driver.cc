@@ -161,11 +161,11 @@ class Driver {
   const Layout layout_;
 };
 
-// A window or a list may name outputs that do not exist. Their states are zeros.
+// A page or a list may name outputs that do not exist. Their states are zeros.
 void emit_states(Problem problem, const Kernel& kernel, const Staging& staging, Threads& threads) {
   StateExchange& exchange = problem.exchange;
   const int64_t outputs = problem.plan.kept.count;
-  exchange.first = exchange.list ? 0 : exchange.window_start(outputs);
+  exchange.first = exchange.list ? 0 : exchange.page_start(outputs);
   prefer_huge_pages(exchange.states, exchange.count * exchange.pitch);
   const auto exists = [&](int64_t i) {
     return exchange.list[i] >= 0 && exchange.list[i] < outputs;

@@ -20,7 +20,7 @@ constexpr size_t kOverlapBreakEven = 256, kCompensationBreakEven = 32;
 class TileDriver {
  public:
   TileDriver(const Problem& dots, const Kernel& kernel, const InstructionSet& set,
-             const ProductTile& tile, Threads& threads)
+             const MatmulTile& tile, Threads& threads)
       : dots_(dots), kernel_(kernel), set_(set), tile_(tile), threads_(threads) {}
 
   void run() {
@@ -61,7 +61,7 @@ class TileDriver {
     uint16_t flags[kMaxSide / 4];
     undecided_.clear();
     for (int row = 0; row < tile_.rows.count; ++row) {
-      const bool any = set_.products->round(*sums_, row, dots_.options.format, values, flags);
+      const bool any = set_.matmul->round(*sums_, row, dots_.options.format, values, flags);
       if (tile_.columns.results->run > 1 || columns == 1) {
         for (int column = 0, run; column < columns; column += run) {
           run = tile_.columns.results[column].run;
@@ -69,7 +69,7 @@ class TileDriver {
                               run);
         }
       } else {
-        scatter_row(values, from, row);
+        fold_row(values, from, row);
       }
       for (int group = 0; any && group * lanes < columns; ++group) {
         for (unsigned bits = flags[group]; bits; bits &= bits - 1)
@@ -78,7 +78,7 @@ class TileDriver {
     }
   }
 
-  void scatter_row(const char* values, DType from, int row) const {
+  void fold_row(const char* values, DType from, int row) const {
     alignas(64) char narrowed[kMaxSide * sizeof(double)];
     const DType to = dots_.results[0].dtype;
     set_.staging->store(values, from, narrowed, to, tile_.columns.count);
@@ -129,7 +129,7 @@ class TileDriver {
     const StateExchange& exchange = dots_.exchange;
     double radii[kMaxSide];
     for (int row = 0; row < tile_.rows.count; ++row) {
-      set_.products->bound(*sums_, row, radii);
+      set_.matmul->bound(*sums_, row, radii);
       const auto write = [&](auto state_of) {
         for (int column = 0; column < tile_.columns.count; ++column) {
           const auto state = state_of(row * sums_->pitch + column, radii[column]);
@@ -152,7 +152,7 @@ class TileDriver {
   const Problem& dots_;
   const Kernel& kernel_;
   const InstructionSet& set_;
-  const ProductTile& tile_;
+  const MatmulTile& tile_;
   Threads& threads_;
   const OffStack<TileSums> sums_;
   std::vector<Cell> undecided_;
@@ -162,18 +162,18 @@ class TileDriver {
 bool wants_every_estimate(const Problem& dots, const Kernel& kernel) {
   const StateExchange& exchange = dots.exchange;
   return dots.stage == Stage::kWhole ||
-         (kernel.slow_path && exchange.window && *exchange.window == 0 &&
+         (kernel.slow_path && exchange.page && *exchange.page == 0 &&
           exchange.count >= dots.plan.kept.count && exchange.pitch == kernel.state_bytes);
 }
 
 }  // namespace
 
-void run_contraction(const Contraction& contraction, const Kernel& kernel,
-                     const InstructionSet& set, Threads& threads) {
-  const Problem& dots = contraction.dots;
+void run_matmul(const MatmulProblem& matmul, const Kernel& kernel, const InstructionSet& set,
+                Threads& threads) {
+  const Problem& dots = matmul.dots;
   const StateExchange& exchange = dots.exchange;
   const int64_t outputs = dots.plan.kept.count;
-  const ProductShape shape(dots, threads.size());
+  const MatmulShape shape(dots, threads.size());
   if (dots.operands[kMask].data || !shape.suits_tiles() || !wants_every_estimate(dots, kernel))
     return run(dots, kernel, *set.staging, threads);
 
@@ -188,7 +188,7 @@ void run_contraction(const Contraction& contraction, const Kernel& kernel,
   }
   const auto run_tiles = [&](int64_t begin, int64_t end, Threads& helpers) {
     for (int64_t index = begin; index < std::min(end, shape.tiles()); ++index) {
-      const OffStack<ProductTile> tile(dots, shape, *set.products, index);
+      const OffStack<MatmulTile> tile(dots, shape, *set.matmul, index);
       TileDriver(dots, kernel, set, *tile, helpers).run();
     }
   };

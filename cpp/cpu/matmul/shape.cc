@@ -11,7 +11,7 @@ constexpr int kTileSide = 256;
 constexpr int kLeastTileSide = 64;
 constexpr int kTasksPerThread = 4;
 // Waking a thread takes as long as this many products.
-constexpr int64_t kTaskProducts = 1 << 19;
+constexpr int64_t kTaskMatmul = 1 << 19;
 // Merging the sums of a split costs about as much as 30 terms.
 constexpr int64_t kLeastSplitTerms = 1024;
 // Packing an element, or rounding an output, costs as much as this many products.
@@ -24,7 +24,7 @@ int even_tile(int64_t count, int most) {
 
 }  // namespace
 
-ProductShape::ProductShape(const Problem& dots, int64_t threads) : terms(dots.plan.reduced.count) {
+MatmulShape::MatmulShape(const Problem& dots, int64_t threads) : terms(dots.plan.reduced.count) {
   Plan plans[3];  // by the operand that varies alone, or else the batch
   PlanBuilder builders[] = {PlanBuilder(plans[0]), PlanBuilder(plans[1]), PlanBuilder(plans[2])};
   const Axes& kept = dots.plan.kept;
@@ -63,16 +63,16 @@ ProductShape::ProductShape(const Problem& dots, int64_t threads) : terms(dots.pl
   const int64_t wanted = threads > 1 ? kTasksPerThread * threads : 1;
   const int64_t most_splits = terms / (is_thin ? depth : kLeastSplitTerms);
   if (tiles() < wanted && most_splits >= wanted / 2)
-    splits = std::clamp<int64_t>(tile_cost() / kTaskProducts, 1, std::min(most_splits, wanted));
-  while (splits == 1 && tiles() < wanted && tile_cost() > 2 * kTaskProducts) {
+    splits = std::clamp<int64_t>(tile_cost() / kTaskMatmul, 1, std::min(most_splits, wanted));
+  while (splits == 1 && tiles() < wanted && tile_cost() > 2 * kTaskMatmul) {
     Side& longer = rows.tile >= columns.tile ? rows : columns;
     if (longer.tile < 2 * kLeastTileSide) break;
     longer.tile = even_tile(longer.axes.count, round_up(longer.tile / 2, kMaxLanes));
   }
-  tiles_per_task = ceil_div(kTaskProducts, tile_cost());
+  tiles_per_task = ceil_div(kTaskMatmul, tile_cost());
 }
 
-bool ProductShape::suits_tiles() const {
+bool MatmulShape::suits_tiles() const {
   const int64_t outputs = rows.axes.count * columns.axes.count;
   // One row reuses no column, so plain dot products read the columns faster.
   return batch.count > 0 && rows.axes.count > 1 && outputs >= 16 && outputs * terms >= 512;

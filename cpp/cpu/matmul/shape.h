@@ -2,7 +2,7 @@
 // rounded, so unlike a Layout, this may depend on the number of threads.
 #pragma once
 
-#include "cpu/runtime/products.h"
+#include "cpu/runtime/matmul.h"
 
 namespace jaxreduce::cpu {
 
@@ -17,8 +17,8 @@ struct Side {
   int64_t tiles() const { return ceil_div(axes.count, tile); }
 };
 
-struct ProductShape {
-  ProductShape(const Problem& dots, int64_t threads);
+struct MatmulShape {
+  MatmulShape(const Problem& dots, int64_t threads);
 
   // Whether tiles are quicker than the dense driver.
   bool suits_tiles() const;

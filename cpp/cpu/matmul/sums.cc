@@ -11,8 +11,8 @@ namespace jaxreduce::cpu {
 namespace {
 
 struct Packed {
-  Strips rows;
-  Strips columns;
+  MicroPanels rows;
+  MicroPanels columns;
 };
 
 void locate(const Side& side, int64_t tile, TileSide& to) {
@@ -25,8 +25,8 @@ void locate(const Side& side, int64_t tile, TileSide& to) {
 void clear(Measures& measures, int lanes) {
   lanes = round_up(lanes, kMaxLanes);
   std::fill_n(measures.size, lanes, 0);
-  std::fill_n(measures.exposure, lanes, 0);
-  std::fill_n(measures.grain, lanes, kInfinity);
+  std::fill_n(measures.error_weight, lanes, 0);
+  std::fill_n(measures.common_unit, lanes, kInfinity);
 }
 
 void merge(Measures& into, const Measures& from, int lanes, Summation summation) {
@@ -37,8 +37,8 @@ void merge(Measures& into, const Measures& from, int lanes, Summation summation)
     } else if (from.size[i] > size || is_nan(from.size[i])) {
       size = from.size[i];
     }
-    into.exposure[i] += from.exposure[i] + size;
-    into.grain[i] = std::min(into.grain[i], from.grain[i]);
+    into.error_weight[i] += from.error_weight[i] + size;
+    into.common_unit[i] = std::min(into.common_unit[i], from.common_unit[i]);
   }
 }
 
@@ -63,20 +63,21 @@ void merge(TileSums& into, const TileSums& from) {
   into.blocks += from.blocks + 1;
 }
 
-// Turns the measures of plain sums into this side's factors of the bounds. One more exposure covers
-// rounding the ends of an interval, and the margin covers the errors of the measures themselves.
+// Turns the measures of plain sums into this side's factors of the bounds. One more error weight
+// covers rounding the ends of an interval, and the margin covers the errors of the measures
+// themselves.
 void take_roots(Measures& measures, int lanes, double margin) {
   for (int i = 0; i < lanes; ++i) {
-    measures.exposure[i] =
-        square_root((measures.exposure[i] + measures.size[i]) * 0x1p-53) * margin;
+    measures.error_weight[i] =
+        square_root((measures.error_weight[i] + measures.size[i]) * 0x1p-53) * margin;
     measures.size[i] = square_root(measures.size[i]) * margin;
   }
 }
 
 }  // namespace
 
-ProductTile::ProductTile(const Problem& dots, const ProductShape& shape,
-                         const ProductKernels& kernels, int64_t index)
+MatmulTile::MatmulTile(const Problem& dots, const MatmulShape& shape, const MatmulKernels& kernels,
+                       int64_t index)
     : dots_(dots), shape_(shape), kernels_(kernels) {
   const int64_t band = divide(index, shape.columns.tiles());
   origin = shape.batch.locate(divide(band, shape.rows.tiles()));
@@ -84,31 +85,31 @@ ProductTile::ProductTile(const Problem& dots, const ProductShape& shape,
   locate(shape.columns, modulo(index, shape.columns.tiles()), columns);
 }
 
-// Calls visit(rows, columns) with the two slabs of each block.
+// Calls visit(rows, columns) with the two submatrices of each block.
 template <class Visit>
-void ProductTile::for_each_block(int64_t begin, int64_t end, Visit visit) const {
+void MatmulTile::for_each_block(int64_t begin, int64_t end, Visit visit) const {
   Place terms[2][kMaxDepth];
   const Axes& reduced = dots_.plan.reduced;
   for (int64_t first = begin; first < end; first += shape_.depth) {
     const int depth = std::min<int64_t>(shape_.depth, end - first);
     const Offsets next = reduced.locate(first + depth < end ? first + depth : first);
-    const auto slab = [&](const TileSide& side) {
+    const auto submatrix = [&](const TileSide& side) {
       const Operand& operand = dots_.operands[side.role];
       const int bytes = size_of(operand.dtype);
       find_places(reduced, side.role, first, depth, terms[side.role]);
-      return Slab{operand.data + origin[side.role] * bytes,
-                  operand.dtype,
-                  side.terms,
-                  side.count,
-                  terms[side.role],
-                  depth,
-                  (next[side.role] - terms[side.role]->offset) * bytes};
+      return Submatrix{operand.data + origin[side.role] * bytes,
+                       operand.dtype,
+                       side.terms,
+                       side.count,
+                       terms[side.role],
+                       depth,
+                       (next[side.role] - terms[side.role]->offset) * bytes};
     };
-    visit(slab(rows), slab(columns));
+    visit(submatrix(rows), submatrix(columns));
   }
 }
 
-void ProductTile::start(Summation summation, TileSums& sums) const {
+void MatmulTile::start(Summation summation, TileSums& sums) const {
   sums.summation = summation;
   sums.rows = rows.count;
   sums.columns = columns.count;
@@ -119,9 +120,9 @@ void ProductTile::start(Summation summation, TileSums& sums) const {
   clear(sums.of_columns, columns.count);
 }
 
-void ProductTile::add_blocks(int64_t begin, int64_t end, TileSums& sums) const {
+void MatmulTile::add_blocks(int64_t begin, int64_t end, TileSums& sums) const {
   const OffStack<Packed> packed;
-  for_each_block(begin, end, [&](const Slab& of_rows, const Slab& of_columns) {
+  for_each_block(begin, end, [&](const Submatrix& of_rows, const Submatrix& of_columns) {
     kernels_.pack(of_rows, sums.summation, packed->rows, sums.of_rows);
     if (sums.summation == Summation::kPlain && rows.count <= kMaxUnpackedRows) {
       kernels_.multiply_unpacked(packed->rows, of_columns, sums);
@@ -133,7 +134,7 @@ void ProductTile::add_blocks(int64_t begin, int64_t end, TileSums& sums) const {
   });
 }
 
-void ProductTile::sum(Summation summation, TileSums& sums, Threads& threads) const {
+void MatmulTile::sum(Summation summation, TileSums& sums, Threads& threads) const {
   start(summation, sums);
   if (shape_.splits == 1) {
     add_blocks(0, shape_.terms, sums);
@@ -155,7 +156,7 @@ void ProductTile::sum(Summation summation, TileSums& sums, Threads& threads) con
   take_roots(sums.of_columns, columns.count, margin);
 }
 
-size_t ProductTile::partition_by_overlap(std::vector<Cell>& cells) const {
+size_t MatmulTile::partition_by_overlap(std::vector<Cell>& cells) const {
   struct Supports {
     Measures unused;
     uint64_t bits[2][kMaxDepth / 64][kMaxSide];
@@ -165,19 +166,20 @@ size_t ProductTile::partition_by_overlap(std::vector<Cell>& cells) const {
   clear(supports->unused, kMaxSide);
   auto &of_rows = supports->bits[0], &of_columns = supports->bits[1];
   auto disjoint = cells.begin();
-  for_each_block(0, shape_.terms, [&](const Slab& row_slab, const Slab& column_slab) {
-    if (disjoint == cells.end()) return;
-    for (const Slab* slab : {&row_slab, &column_slab}) {
-      kernels_.pack(*slab, Summation::kCompensated, packed->rows, supports->unused);
-      kernels_.find_support(packed->rows, slab->lane_count, slab->depth,
-                            slab == &row_slab ? of_rows : of_columns);
-    }
-    disjoint = std::partition(disjoint, cells.end(), [&](Cell cell) {
-      static_assert(kMaxDepth == 128);
-      return (of_rows[0][cell.row] & of_columns[0][cell.column]) |
-             (of_rows[1][cell.row] & of_columns[1][cell.column]);
-    });
-  });
+  for_each_block(
+      0, shape_.terms, [&](const Submatrix& row_submatrix, const Submatrix& column_submatrix) {
+        if (disjoint == cells.end()) return;
+        for (const Submatrix* submatrix : {&row_submatrix, &column_submatrix}) {
+          kernels_.pack(*submatrix, Summation::kCompensated, packed->rows, supports->unused);
+          kernels_.find_support(packed->rows, submatrix->lane_count, submatrix->depth,
+                                submatrix == &row_submatrix ? of_rows : of_columns);
+        }
+        disjoint = std::partition(disjoint, cells.end(), [&](Cell cell) {
+          static_assert(kMaxDepth == 128);
+          return (of_rows[0][cell.row] & of_columns[0][cell.column]) |
+                 (of_rows[1][cell.row] & of_columns[1][cell.column]);
+        });
+      });
   return disjoint - cells.begin();
 }
 

@@ -21,10 +21,10 @@ struct TileSide {
   Place results[kMaxSide];  // and what it adds to the place of a result
 };
 
-class ProductTile {
+class MatmulTile {
  public:
-  ProductTile(const Problem& dots, const ProductShape& shape, const ProductKernels& kernels,
-              int64_t index);
+  MatmulTile(const Problem& dots, const MatmulShape& shape, const MatmulKernels& kernels,
+             int64_t index);
 
   void sum(Summation summation, TileSums& sums, Threads& threads) const;
 
@@ -42,8 +42,8 @@ class ProductTile {
   void for_each_block(int64_t begin, int64_t end, Visit visit) const;
 
   const Problem& dots_;
-  const ProductShape& shape_;
-  const ProductKernels& kernels_;
+  const MatmulShape& shape_;
+  const MatmulKernels& kernels_;
 };
 
 }  // namespace jaxreduce::cpu

@@ -1,46 +1,57 @@
 #include "cpu/runtime/dispatch.h"
 
+#include <algorithm>
 #include <atomic>
 #include <stdexcept>
 
+#include "cpu/runtime/features.h"
+
 namespace jaxreduce {
 
-#define JR_SCATTERS(target)              \
-  namespace target {                     \
-  void add_scatters(Registry& registry); \
-  static const Registry* scatters() {    \
-    static Registry registry;            \
-    add_scatters(registry);              \
-    return &registry;                    \
-  }                                      \
+namespace JR_LOWEST_SET {
+JR_DECLARE_FAMILY(retired)
+}
+
+#define JR_TABLE_FOLDS(target)              \
+  namespace target {                        \
+  void add_table_folds(Registry& registry); \
+  static const Registry* table_folds() {    \
+    static Registry registry;               \
+    add_table_folds(registry);              \
+    return &registry;                       \
+  }                                         \
   }
 
-// The arguments after the name are the scatters with fewer lanes.
-#define JR_INSTRUCTION_SET(target, ...)                                                            \
-  JR_SCATTERS(target)                                                                              \
-  namespace target {                                                                               \
-  extern const cpu::Staging kStaging;                                                              \
-  extern const cpu::ProductKernels kProducts;                                                      \
-  extern const cpu::SoftmaxKernels kSoftmax[2];                                                    \
-  extern const cpu::ScanKernels kScan[2];                                                          \
-  extern const cpu::RankKernels kRanks[2];                                                         \
-  JR_FOR_EACH_FAMILY(JR_DECLARE_FAMILY)                                                            \
-  static const cpu::InstructionSet* build() {                                                      \
-    auto* set = new cpu::InstructionSet{                                                           \
-        #target, &kStaging, &kProducts, {kSoftmax, kScan, kRanks}, {}, {__VA_ARGS__, scatters()}}; \
-    Registry& registry = set->registry;                                                            \
-    JR_FOR_EACH_FAMILY(JR_ADD_FAMILY)                                                              \
-    return set;                                                                                    \
-  }                                                                                                \
+// The arguments after the name are the table folds with fewer lanes.
+#define JR_INSTRUCTION_SET(target, ...)                                                       \
+  JR_TABLE_FOLDS(target)                                                                      \
+  namespace target {                                                                          \
+  extern const cpu::Staging kStaging;                                                         \
+  extern const cpu::MatmulKernels kMatmul;                                                    \
+  JR_DECLARE_SEQUENCE_KERNELS                                                                 \
+  JR_FOR_EACH_FAMILY(JR_DECLARE_FAMILY)                                                       \
+  static const cpu::InstructionSet* build() {                                                 \
+    auto* set = new cpu::InstructionSet{#target,    &kStaging, &kMatmul,                      \
+                                        kSequences, {},        {__VA_ARGS__, table_folds()}}; \
+    Registry& registry = set->registry;                                                       \
+    JR_FOR_EACH_FAMILY(JR_ADD_FAMILY)                                                         \
+    JR_LOWEST_SET::add_retired_kernels(registry);                                             \
+    return set;                                                                               \
+  }                                                                                           \
   }
 
-JR_SCATTERS(baseline_single)
-JR_INSTRUCTION_SET(baseline, baseline_single::scatters())
-#ifdef JR_HAS_AVX
-JR_SCATTERS(avx2_single)
-JR_SCATTERS(avx2_half)
-JR_INSTRUCTION_SET(avx2, avx2_single::scatters(), avx2_half::scatters())
-JR_INSTRUCTION_SET(avx512, avx2_single::scatters(), avx2_half::scatters(), avx2::scatters())
+#ifdef JR_HAS_baseline
+JR_TABLE_FOLDS(baseline_single)
+JR_INSTRUCTION_SET(baseline, baseline_single::table_folds())
+#endif
+#ifdef JR_HAS_avx2
+JR_TABLE_FOLDS(avx2_single)
+JR_TABLE_FOLDS(avx2_half)
+JR_INSTRUCTION_SET(avx2, avx2_single::table_folds(), avx2_half::table_folds())
+#endif
+#ifdef JR_HAS_avx512
+JR_INSTRUCTION_SET(avx512, avx2_single::table_folds(), avx2_half::table_folds(),
+                   avx2::table_folds())
 #endif
 
 namespace cpu {
@@ -49,16 +60,15 @@ namespace {
 // Never freed: XLA's threads may outlive the destructors of statics.
 const std::vector<const InstructionSet*>& supported() {
   static const auto* const sets = [] {
-    auto* found = new std::vector{baseline::build()};
-#ifdef JR_HAS_AVX
-    // Every processor with these has F16C and BMI2 as well.
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-      found->push_back(avx2::build());
-      if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
-          __builtin_cpu_supports("avx512dq")) {
-        found->push_back(avx512::build());
-      }
-    }
+    auto* found = new std::vector<const InstructionSet*>;
+#ifdef JR_HAS_baseline
+    found->push_back(baseline::build());
+#endif
+#ifdef JR_HAS_avx2
+    if (JR_RUNS_AVX2) found->push_back(avx2::build());
+#endif
+#ifdef JR_HAS_avx512
+    if (JR_RUNS_AVX512) found->push_back(avx512::build());
 #endif
     return found;
   }();
@@ -69,13 +79,16 @@ std::atomic<const InstructionSet*> chosen = nullptr;
 
 }  // namespace
 
-const Scatter& InstructionSet::scatter_for(std::string_view op, int64_t width) const {
-  const Scatter* scatter = nullptr;
-  for (const Registry* each : scatters) {
-    scatter = static_cast<const Scatter*>(each->find(op)->reducer);
-    if (scatter->lanes >= width) break;
+const TableFold& InstructionSet::table_fold_for(std::string_view op, int64_t width) const {
+  static constexpr TableFold kNone{{}, 1, {}};
+  const TableFold* table_fold = &kNone;
+  for (const Registry* each : table_folds) {
+    const NamedKernel* const found = each->find(op);
+    if (!found) break;  // it is retired
+    table_fold = static_cast<const TableFold*>(found->reducer);
+    if (table_fold->lanes >= width) break;
   }
-  return *scatter;
+  return *table_fold;
 }
 
 std::vector<std::string> available_instruction_sets() {
@@ -94,6 +107,10 @@ void use_instruction_set(const std::string& name) {
 const InstructionSet& instruction_set() {
   const InstructionSet* set = chosen.load();
   return set ? *set : *supported().back();
+}
+
+const InstructionSet& instruction_set_of(const Kernel& kernel) {
+  return **std::ranges::find(supported(), kernel.staging, &InstructionSet::staging);
 }
 
 }  // namespace cpu

@@ -4,25 +4,25 @@
 #include <string>
 #include <vector>
 
-#include "cpu/runtime/products.h"
-#include "cpu/runtime/scatter.h"
+#include "cpu/runtime/matmul.h"
 #include "cpu/runtime/sequences.h"
+#include "cpu/runtime/table_fold.h"
 
 namespace jaxreduce::cpu {
 
 struct InstructionSet {
   const char* name;
   const Staging* staging;
-  const ProductKernels* products;
+  const MatmulKernels* matmul;
   SequenceKernels sequences;
   Registry registry;
-  std::vector<const Registry*> scatters;  // by their lanes, increasing
+  std::vector<const Registry*> table_folds;  // by their lanes, increasing
 
   // The one with the fewest lanes that hold a row, or else with the most.
-  const Scatter& scatter_for(std::string_view op, int64_t width) const;
+  const TableFold& table_fold_for(std::string_view op, int64_t width) const;
 };
 
-// Those that this machine can run, from the baseline up.
+// Those of this build that this machine can run, from the lowest up.
 std::vector<std::string> available_instruction_sets();
 
 // Throws std::invalid_argument unless `name` is available.
@@ -30,5 +30,8 @@ void use_instruction_set(const std::string& name);
 
 // The best available, until use_instruction_set is called.
 const InstructionSet& instruction_set();
+
+// The one that it was compiled for. For a retired kernel, that is the lowest.
+const InstructionSet& instruction_set_of(const Kernel& kernel);
 
 }  // namespace jaxreduce::cpu

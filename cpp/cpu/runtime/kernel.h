@@ -59,7 +59,10 @@ enum class FloatMode : uint8_t {
   kFlushing,  // to nearest, and subnormal results may become 0
 };
 
-struct Kernel : Signature {
+struct Staging;
+
+struct Kernel : ReducerInfo {
+  const Staging* staging;  // of the instruction set that it was compiled for
   int word_bytes;
   int min_block;
   FloatMode mode;       // in which fold, merge and reduce must be called

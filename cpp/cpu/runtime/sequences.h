@@ -1,4 +1,4 @@
-// The boundary to the vector code of softmaxes, running sums and quantiles. Each table is there
+// The boundary to the vector code of softmaxes, cumsums and quantiles. Each table is there
 // once for floats and once for doubles, and `char*` points to those.
 #pragma once
 
@@ -6,7 +6,7 @@
 #include "cpu/runtime/kernel.h"
 
 namespace jaxreduce {
-struct ScanPieces;
+struct CumsumPieces;
 }
 
 namespace jaxreduce::cpu {
@@ -22,19 +22,20 @@ struct SoftmaxKernels {
   void (*hide)(char* values, const uint8_t* mask, int count, double fill);
 };
 
-// Some neighbouring strands, which fill the lanes of up to kMaxScanGroups vectors.
-struct StrandRange {
+// Some neighbouring subsequences, which fill the lanes of up to kMaxCumsumGroups vectors.
+struct SubsequenceRange {
   int64_t first;
   int count;
 };
-inline constexpr int kMaxScanGroups = 32;
+inline constexpr int kMaxCumsumGroups = 32;
 
-struct ScanKernels {
+struct CumsumKernels {
   size_t workspace_bytes;  // aligned to 64
-  void (*total)(const ScanProblem& problem, const ScanPieces& pieces, StrandRange strands);
+  void (*total)(const CumsumProblem& problem, const CumsumPieces& pieces,
+                SubsequenceRange subsequences);
   // Returns whether a prefix was undecided.
-  bool (*scan)(const ScanProblem& problem, const ScanPieces& pieces, StrandRange strands,
-               const Staging& staging, char* workspace);
+  bool (*prefixes)(const CumsumProblem& problem, const CumsumPieces& pieces,
+                   SubsequenceRange subsequences, const Staging& staging, char* workspace);
 };
 
 // A key is an integer that is ordered as its element is. The two greatest stand for a NaN that
@@ -48,7 +49,7 @@ struct KeySummary {
 
 inline constexpr int kMaxSortedLength = 256;
 
-struct RankKernels {
+struct QuantileKernels {
   // All the quantiles of a vector of short sequences.
   void (*sort_and_pick)(const QuantileProblem& problem, int64_t first, int count,
                         const Staging& staging);
@@ -67,8 +68,15 @@ struct RankKernels {
 
 struct SequenceKernels {
   const SoftmaxKernels* softmax;
-  const ScanKernels* scan;
-  const RankKernels* ranks;
+  const CumsumKernels* cumsum;
+  const QuantileKernels* quantile;
 };
+
+// For the namespace of an instruction set.
+#define JR_DECLARE_SEQUENCE_KERNELS               \
+  extern const cpu::SoftmaxKernels kSoftmax[2];   \
+  extern const cpu::CumsumKernels kCumsum[2];     \
+  extern const cpu::QuantileKernels kQuantile[2]; \
+  constexpr cpu::SequenceKernels kSequences{kSoftmax, kCumsum, kQuantile};
 
 }  // namespace jaxreduce::cpu

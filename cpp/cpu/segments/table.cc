@@ -42,19 +42,19 @@ class Tables {
         kernel_(kernel),
         staging_(*set.staging),
         threads_(threads),
-        scatter_(set.scatter_for(problem.op, problem.width())),
+        table_fold_(set.table_fold_for(problem.op, problem.width())),
         width_(std::min(problem.width(), kMaxWidth + 1)),
-        groups_(ceil_div(width_, scatter_.lanes)),
-        key_bytes_(groups_ * scatter_.lanes * scatter_.state_bytes) {}
+        groups_(ceil_div(width_, table_fold_.lanes)),
+        key_bytes_(groups_ * table_fold_.lanes * table_fold_.state_bytes) {}
 
   bool run_sorted() {
-    const bool applies = can_scatter() && width_ <= kMaxWidthOfMany &&
+    const bool applies = can_fold() && width_ <= kMaxWidthOfMany &&
                          problem_.rows < kLongOnAverage * problem_.segments && !mostly_empty();
     return applies && by_stretches() && decided_;
   }
 
   bool run_unsorted() {
-    if (!can_scatter() || mostly_empty()) return false;
+    if (!can_fold() || mostly_empty()) return false;
     if (problem_.segments * key_bytes_ <= (width_ <= 4 ? kNarrowTableBytes : kTableBytes)) {
       by_tasks();
     } else if (width_ <= kMaxWidthOfMany &&
@@ -73,8 +73,9 @@ class Tables {
     alignas(64) char converted[(kStretchElements + 2 * kMaxLanes) * 8];
   };
 
-  bool can_scatter() const {
-    return scatter_.fold && scatter_.state_bytes == kernel_.state_bytes && width_ <= kMaxWidth;
+  bool can_fold() const {
+    return table_fold_.fold && table_fold_.state_bytes == kernel_.state_bytes &&
+           width_ <= kMaxWidth;
   }
 
   // If most segments are empty, filling their results is quicker than finishing every state.
@@ -95,7 +96,7 @@ class Tables {
       for (int64_t key = keys.begin; key < keys.end; key += most) {
         const int64_t count = std::min(most, keys.end - key);
         const int64_t end = first_row_with(problem_, key + count, rows);
-        scatter_.clear(table, count * groups_);
+        table_fold_.clear(table, count * groups_);
         fold_rows({std::exchange(rows.begin, end), end}, key, table);
         finish({key - 1, key - 1 + count}, {&table, 1}, 0);
       }
@@ -116,7 +117,7 @@ class Tables {
     std::vector<char*> tables(tasks);
     threads_.run(tasks, [&](int64_t task) {
       tables[task] = memory.data() + task * pitch;
-      scatter_.clear(tables[task], keys * groups_);
+      table_fold_.clear(tables[task], keys * groups_);
       fold_rows(Chunks{rows, tasks}[task], 0, tables[task]);
     });
     const Chunks shares{segments, std::clamp<int64_t>(tasks * pitch >> 19, 1, segments)};
@@ -163,7 +164,7 @@ class Tables {
       const OffStack<Buffers> buffers;
       for (int64_t bucket = tasks[task].begin; bucket < tasks[task].end; ++bucket) {
         const Range segments = buckets.segments(bucket), places = buckets.places(bucket);
-        scatter_.clear(table, segments.size() * groups_);
+        table_fold_.clear(table, segments.size() * groups_);
         for (int64_t place = places.begin; place < places.end; place += stretch()) {
           const int count = std::min<int64_t>(stretch(), places.end - place);
           uint32_t ids[kKeyStretch];
@@ -190,7 +191,7 @@ class Tables {
       uint32_t keys[kKeyStretch];
       read_keys(problem_, row, count, keys);
       const char* terms = data_.data + row * width_ * bytes;
-      if (!as_stored || (row + count) * width_ + scatter_.lanes > data_.size)
+      if (!as_stored || (row + count) * width_ + table_fold_.lanes > data_.size)
         terms = convert(terms, count, 4096, *buffers);
       fold({terms, count, width_, keys, first_key}, table);
     }
@@ -205,7 +206,7 @@ class Tables {
   }
 
   void fold(const KeyedRows& rows, char* table) const {
-    in_mode(scatter_.mode, [&] { scatter_.fold(table, rows, problem_.columns.options); });
+    in_mode(table_fold_.mode, [&] { table_fold_.fold(table, rows, problem_.columns.options); });
   }
 
   // Merges the tables in order. In each, the first of `segments` has the key `first_key`.
@@ -216,7 +217,7 @@ class Tables {
       const int count = std::min<int64_t>(most, segments.size() - done);
       Tile tile(problem_.columns, kernel_, *workspace, count * width_);
       tile.merge_parts(tables.size(), [&](int64_t part, States to) {
-        scatter_.to_planes(tables[part] + (first_key + done) * key_bytes_, count, width_, to);
+        table_fold_.to_planes(tables[part] + (first_key + done) * key_bytes_, count, width_, to);
       });
       const int64_t first = (segments.begin + done) * width_;
       Undecided undecided;
@@ -229,7 +230,7 @@ class Tables {
   const Kernel& kernel_;
   const Staging& staging_;
   Threads& threads_;
-  const Scatter& scatter_;
+  const TableFold& table_fold_;
   const int width_, groups_;
   const int64_t key_bytes_;
   std::atomic<bool> decided_ = true;

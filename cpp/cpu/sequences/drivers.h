@@ -10,10 +10,9 @@ namespace jaxreduce::cpu {
 // Waking a thread takes as long as working on this many elements.
 inline constexpr int64_t kTaskElements = 1 << 16;
 
-void run(const RecordProblem& problem, const InstructionSet& set, Threads& threads);
-void run(const SoftmaxProblem& problem, const InstructionSet& set, Threads& threads);
-void run(const ScanProblem& problem, const InstructionSet& set, Threads& threads);
-void run(const QuantileProblem& problem, const InstructionSet& set, Threads& threads);
+// Each problem of core/records.h and core/sequences.h specialises this, in a file of its own.
+template <class Checked>
+void run(const Checked& problem, const InstructionSet& set, Threads& threads);
 
 // Calls task(begin, end) for ranges of at most `size` that cover `count` things.
 template <class Task>

@@ -1,10 +1,11 @@
-#include "reducers/records.h"
+#include "sequences/records.h"
 
 #include "cpu/runtime/memory.h"
 #include "cpu/sequences/drivers.h"
 
 namespace jaxreduce::cpu {
 
+template <>
 void run(const RecordProblem& shared, const InstructionSet&, Threads& threads) {
   const int words = shared.action == RecordAction::kToStates ? shared.of_states.state_words()
                                                              : shared.layout.words();

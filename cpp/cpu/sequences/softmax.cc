@@ -184,6 +184,7 @@ void run_as(const SoftmaxProblem& problem, const InstructionSet& set, Threads& t
 
 }  // namespace
 
+template <>
 void run(const SoftmaxProblem& problem, const InstructionSet& set, Threads& threads) {
   if (problem.x.size == 0) return;
   const ResultBuffer& result = problem.probabilities;

@@ -7,6 +7,9 @@
 #include "reducers/block.h"
 
 namespace jaxreduce::inline JR_TARGET {
+
+extern const cpu::Staging kStaging;
+
 namespace {
 
 using cpu::Panel;
@@ -282,7 +285,8 @@ struct Compiled {
     return nullptr;
   }
 
-  static constexpr cpu::Kernel kValue = {signature_of<R, Compiled>(),
+  static constexpr cpu::Kernel kValue = {info_of<R, Compiled>(),
+                                         &kStaging,
                                          sizeof(typename R::Word),
                                          R::kMinBlock,
                                          mode_of<R>(),

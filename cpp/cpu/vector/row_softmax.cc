@@ -1,6 +1,6 @@
 // The reads of a softmax, for rows that stay in cache. Compiled for each instruction set.
 #include "cpu/runtime/sequences.h"
-#include "cpu/vector/strands.h"
+#include "cpu/vector/subsequences.h"
 
 namespace jaxreduce::inline JR_TARGET {
 namespace {
@@ -81,7 +81,7 @@ JR_INLINE auto sum_short_rows(const char* rows, int length, const RowTransposer&
     transpose(rows, columns);
   } else {
     for (int p = 0; p < V::kParts; ++p) {
-      Transposer<T>::strip(
+      Transposer<T>::micro_panel(
           [&](int i) JR_LAMBDA { return rows + (p * native::kCount<T> + i) * length * sizeof(T); },
           length, reinterpret_cast<char*>(&columns->part[p]), sizeof(V));
     }

@@ -1,7 +1,7 @@
 // Reads a side of a matrix product in squares: a vector of lanes for each of a few terms.
 #pragma once
 
-#include "cpu/runtime/products.h"
+#include "cpu/runtime/matmul.h"
 #include "cpu/vector/loads.h"
 #include "cpu/vector/transposer.h"
 
@@ -14,15 +14,15 @@ using HeldAs = std::conditional_t<sizeof(Stored) == 8, double, float>;
 
 // Lanes that do not exist get zeros, or copies of the last one.
 template <class Stored>
-JR_INLINE void read_square(const cpu::Slab& slab, int first_lane, int first_term, int count,
-                           Lanes<HeldAs<Stored>>* square) {
+JR_INLINE void read_square(const cpu::Submatrix& submatrix, int first_lane, int first_term,
+                           int count, Lanes<HeldAs<Stored>>* square) {
   using Held = HeldAs<Stored>;
-  const cpu::Place *lanes = slab.lanes + first_lane, *terms = slab.terms + first_term;
-  const int live = lesser_of(slab.lane_count - first_lane, kLanes);
-  const auto at = [data = slab.data, lanes, terms](int lane, int term) JR_LAMBDA {
+  const cpu::Place *lanes = submatrix.lanes + first_lane, *terms = submatrix.terms + first_term;
+  const int live = lesser_of(submatrix.lane_count - first_lane, kLanes);
+  const auto at = [data = submatrix.data, lanes, terms](int lane, int term) JR_LAMBDA {
     return data + (lanes[lane].offset + terms[term].offset) * sizeof(Stored);
   };
-  const auto prefetch = [ahead = slab.prefetch_bytes](const char* from) JR_LAMBDA {
+  const auto prefetch = [ahead = submatrix.prefetch_bytes](const char* from) JR_LAMBDA {
     __builtin_prefetch(from + ahead, 0, 2);
     if (sizeof(Stored) == 8) __builtin_prefetch(from + ahead + 64, 0, 2);
   };
@@ -46,7 +46,7 @@ JR_INLINE void read_square(const cpu::Slab& slab, int first_lane, int first_term
       }
     }
     for (int part = 0; part < Lanes<Held>::kParts; ++part) {
-      Transposer<Held>::strip(
+      Transposer<Held>::micro_panel(
           [&](int lane) JR_LAMBDA { return runs[part * native::kCount<Held> + lane]; },
           kSquareTerms, reinterpret_cast<char*>(&square->part[part]), sizeof *square);
     }
@@ -60,17 +60,17 @@ JR_INLINE void read_square(const cpu::Slab& slab, int first_lane, int first_term
   }
 }
 
-// Calls visit(first lane, first term, terms, square), in the order in which the slab lies in
+// Calls visit(first lane, first term, terms, square), in the order in which the submatrix lies in
 // memory. Each lane gets its terms in order.
 template <class Stored, class Visit>
-JR_INLINE void for_each_square(const cpu::Slab& slab, Visit visit) {
-  const int band = slab.lanes->run >= kLanes ? slab.lane_count : kLanes;
-  for (int first = 0; first < slab.lane_count; first += band) {
-    for (int term = 0; term < slab.depth; term += kSquareTerms) {
-      const int count = lesser_of(slab.depth - term, kSquareTerms);
+JR_INLINE void for_each_square(const cpu::Submatrix& submatrix, Visit visit) {
+  const int band = submatrix.lanes->run >= kLanes ? submatrix.lane_count : kLanes;
+  for (int first = 0; first < submatrix.lane_count; first += band) {
+    for (int term = 0; term < submatrix.depth; term += kSquareTerms) {
+      const int count = lesser_of(submatrix.depth - term, kSquareTerms);
       for (int lane = first; lane < first + band; lane += kLanes) {
         Lanes<HeldAs<Stored>> square[kSquareTerms];
-        read_square<Stored>(slab, lane, term, count, square);
+        read_square<Stored>(submatrix, lane, term, count, square);
         visit(lane, term, count, square);
       }
     }

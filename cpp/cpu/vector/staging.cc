@@ -70,8 +70,8 @@ void transpose_runs(const Runs runs, char* to, ptrdiff_t to_pitch) {
         __builtin_prefetch(from + runs.prefetch_bytes + line, 0, 2);
       }
     }
-    Transposer<T>::strip([&](int r) JR_LAMBDA { return from + r * runs.pitch; }, runs.length, to,
-                         to_pitch);
+    Transposer<T>::micro_panel([&](int r) JR_LAMBDA { return from + r * runs.pitch; }, runs.length,
+                               to, to_pitch);
   }
   for (; first < round_up(runs.runs, kLanes); first += kCount, to += JR_VECTOR_BYTES) {
     const char* run_at[kCount];
@@ -79,7 +79,8 @@ void transpose_runs(const Runs runs, char* to, ptrdiff_t to_pitch) {
       const int run = lesser_of(first + r, runs.runs - 1);
       run_at[r] = runs.data + (runs.starts ? runs.starts[run] : run) * runs.pitch;
     }
-    Transposer<T>::strip([&](int r) JR_LAMBDA { return run_at[r]; }, runs.length, to, to_pitch);
+    Transposer<T>::micro_panel([&](int r) JR_LAMBDA { return run_at[r]; }, runs.length, to,
+                               to_pitch);
   }
 }
 

@@ -38,7 +38,7 @@ struct Transposer {
 
   // Transposes kCount runs. `run_at` gives the address of each.
   template <class Address>
-  JR_INLINE static void strip(Address run_at, int length, char* to, ptrdiff_t to_pitch) {
+  JR_INLINE static void micro_panel(Address run_at, int length, char* to, ptrdiff_t to_pitch) {
     for (int column = 0; column < length; column += kSide) {
       Register x[kSide], y[kSide];
 #pragma GCC unroll 4
@@ -83,8 +83,8 @@ class RowTransposer {
     if (length_ <= 4) return deal<4>(rows, columns);
     if (length_ <= 8) return deal<8>(rows, columns);
 #endif
-    Transposer<float>::strip([&](int r) JR_LAMBDA { return rows + r * length_ * 4; }, length_,
-                             reinterpret_cast<char*>(columns), sizeof(F32));
+    Transposer<float>::micro_panel([&](int r) JR_LAMBDA { return rows + r * length_ * 4; }, length_,
+                                   reinterpret_cast<char*>(columns), sizeof(F32));
   }
 
  private:

@@ -96,7 +96,7 @@ inline Shape random_shape(int rank, bool large) {
   return shape;
 }
 
-// Runs a product, records, a softmax, a running sum and quantiles. Returns the results checked.
+// Runs a product, records, a softmax, a cumsum and quantiles. Returns the results checked.
 int64_t run_sequences();
 
 }  // namespace jaxreduce::cpu

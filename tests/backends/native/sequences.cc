@@ -58,7 +58,7 @@ std::vector<double> elements_of(const Sample& sample, const Sequences& x, int64_
   return elements;
 }
 
-void check_scan(Sample sample) {
+void check_cumsum(Sample sample) {
   const Sequences x = sequences_of(sample, {});
   // Three levels of magnitude are more than two doubles follow.
   if (x.size > 0 && x.length > 6) {
@@ -67,12 +67,12 @@ void check_scan(Sample sample) {
   }
   Array sums{sample.wide_type(), sample.array.shape};
   const bool reverse = below(2);
-  run_on_threads(ScanProblem{sequences_of(sample, {}),
-                             reverse,
-                             false,
-                             nullptr,
-                             {sums.bytes.data(), sample.wide()},
-                             format_of(sample.wide())});
+  run_on_threads(CumsumProblem{sequences_of(sample, {}),
+                               reverse,
+                               false,
+                               nullptr,
+                               {sums.bytes.data(), sample.wide()},
+                               format_of(sample.wide())});
   for (int64_t sequence = 0; sequence < x.count(); ++sequence) {
     double levels[3] = {};
     for (int64_t i = 0; i < x.length; ++i) {
@@ -157,7 +157,7 @@ void check_segment_softmax(const Sample& sample) {
   }
 }
 
-// Adds the rows to records, and reads their sums back as the starts of running sums of zeros.
+// Adds the rows to records, and reads their sums back as the starts of cumsums of zeros.
 void check_records(const Sample& sample) {
   const int64_t parts = sample.array.shape[0], count = sample.array.shape[1];
   const RecordLayout layout{Holds::kSums, sample.dtype == DType::kF64};
@@ -166,12 +166,12 @@ void check_records(const Sample& sample) {
                                records.data(), sample.operand(), parts, nullptr, layout});
   Array zeros{sample.wide_type(), {count}}, sums = zeros;
   const Sequences x{{zeros.bytes.data(), sample.wide(), count}, count, 1, 1};
-  run_on_threads(ScanProblem{x,
-                             false,
-                             false,
-                             records.data(),
-                             {sums.bytes.data(), sample.wide()},
-                             format_of(sample.wide())});
+  run_on_threads(CumsumProblem{x,
+                               false,
+                               false,
+                               records.data(),
+                               {sums.bytes.data(), sample.wide()},
+                               format_of(sample.wide())});
   for (int64_t i = 0; i < count; ++i) {
     double sum = 0;
     for (int64_t part = 0; part < parts; ++part) sum += sample.values[part * count + i];
@@ -179,7 +179,7 @@ void check_records(const Sample& sample) {
   }
 }
 
-void check_product(const Shape& sizes) {
+void check_matmul(const Shape& sizes) {
   const int64_t m = sizes[0] + 1, k = sizes[1] + 2, n = sizes[2] + 1;
   Sample a({m, k}), b({k, n});
   const bool transposed = below(2);
@@ -193,8 +193,8 @@ void check_product(const Shape& sizes) {
   const DType dtype = std::max(a.wide(), b.wide());
   Array found{dtype == DType::kF64 ? ffi::F64 : ffi::F32, {m, n}};
   const InstructionSet& set = instruction_set();
-  const Reduction& dot = *set.registry.find(dtype == DType::kF64 ? "dot_f64" : "dot_f32");
-  Contraction product{};
+  const NamedKernel& dot = *set.registry.find(dtype == DType::kF64 ? "dot_f64" : "dot_f32");
+  MatmulProblem product{};
   Problem& dots = product.dots;
   dots.options = {.format = format_of(dtype)};
   dots.operands[kFirst] = a.operand(), dots.operands[kSecond] = b.operand();
@@ -205,7 +205,7 @@ void check_product(const Shape& sizes) {
   builder.add_outer({m, {{k, 0, 0}}}, false);
   builder.finish();
   Helpers helpers;
-  run_contraction(product, static_cast<const Kernel&>(*dot.reducer), set, helpers);
+  run_matmul(product, static_cast<const Kernel&>(*dot.reducer), set, helpers);
   for (int64_t i = 0; i < m * n; ++i) {
     double sum = 0;
     for (int64_t term = 0; term < k; ++term)
@@ -223,12 +223,12 @@ int64_t run_sequences() {
   const Sample sample(shape);
   std::vector<uint8_t> mask(below(2) * sample.values.size());
   for (uint8_t& flag : mask) flag = below(4) > 0;
-  check_scan(sample);
+  check_cumsum(sample);
   check_quantiles(sample, sequences_of(sample, mask));
   check_softmax(sample, sequences_of(sample, mask));
   check_segment_softmax(Sample(random_shape(2, false)));
   check_records(Sample(random_shape(2, false)));
-  check_product(random_shape(3, below(4) == 0));
+  check_matmul(random_shape(3, below(4) == 0));
   return checked;
 }
 

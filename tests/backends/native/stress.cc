@@ -27,13 +27,12 @@ struct Element {
 };
 
 // The first output of a kernel, or NaN where the terms give it no one value.
-double true_result(const Reduction& reduction, const std::vector<Element>& terms, bool segments) {
-  std::string_view op = reduction.operation;
-  if (segments && op.starts_with("grid_")) op = op == "grid_softmax" ? "softmax_sum" : "logsumexp";
-  const bool zipped = op.starts_with("zipped_");
-  if (zipped || op.starts_with("exact_")) op.remove_prefix(op.find('_') + 1);
+double true_result(const NamedKernel& reduction, const std::vector<Element>& terms, bool segments) {
+  const std::string_view op = reduction.name.op;
+  const bool packed = reduction.name.variant == Variant::kPacked;
+  const bool is_exact = reduction.name.variant != Variant::kInexact;
   const Options& options = reduction.options;
-  const bool pair = options.complex == Complex::kAsPair && !zipped;
+  const bool pair = options.complex == Complex::kAsPair && !packed;
   const double n = terms.size(), wrap = std::exp2(8 * size_of(reduction.reducer->input));
   // Large terms are added apart, so that they cancel exactly.
   const auto sum = [&](auto term_of) {
@@ -52,7 +51,7 @@ double true_result(const Reduction& reduction, const std::vector<Element>& terms
   };
   const auto is_any_of = [&](auto... names) { return ((op == names) || ...); };
 
-  if (is_any_of("sum", "mean", "mean_or_zero")) return finished(sum(value), 1);
+  if (is_exact && is_any_of("sum", "mean", "mean_or_zero")) return finished(sum(value), 1);
   if (is_any_of("l1_norm")) return powers(1);
   if (is_any_of("sum_squares", "l2_norm")) return finished(powers(2), 2);
   if (is_any_of("l3_norm")) return finished(powers(3), 3);
@@ -65,15 +64,14 @@ double true_result(const Reduction& reduction, const std::vector<Element>& terms
   if (terms.empty()) return NAN;
   if (is_any_of("average"))
     return sum([](auto e) { return e.x * e.y; }) / sum([](auto e) { return e.y; });
-  if (is_any_of("top_two", "grid_logsumexp", "grid_softmax", "softmax") ||
-      (zipped && op == "logsumexp")) {
+  if (op == "top_two" || (reduction.reducer->first_read && (packed || !segments))) {
     // The others need the runner-up as their second operand. run_sequences checks them.
     if (op != "top_two" || terms.size() < 2) return NAN;
     std::vector<Element> ordered = terms;
     std::ranges::partial_sort(ordered, ordered.begin() + 2, std::greater{}, &Element::x);
     return ordered[1].x;
   }
-  if (is_any_of("max", "softmax_sum", "min", "argmax", "argmin")) {
+  if (is_any_of("max", "softmax", "min", "argmax", "argmin")) {
     const Element best = *std::ranges::max_element(terms, {}, [&](const Element& e) {
       const std::pair key{options.is_unsigned && e.x < 0, e.x};
       return options.lowest ? std::pair{!key.first, -key.second} : key;
@@ -81,7 +79,7 @@ double true_result(const Reduction& reduction, const std::vector<Element>& terms
     return reduction.reducer->positional ? best.position : best.x;
   }
   if (powers(1) > 1e30) return NAN;  // the rest are not exact
-  if (is_any_of("cascade_sum", "cascade_mean")) return finished(sum(value), 1);
+  if (is_any_of("sum", "mean")) return finished(sum(value), 1);
   if (is_any_of("split_norm", "scaled_norm")) return std::sqrt(powers(2));
   if (is_any_of("squared_distance", "var_about", "std_about")) {
     return finished(sum([](auto e) { return std::pow(e.x - e.y, 2); }), 2);
@@ -111,22 +109,24 @@ void call_kernel(Call call, std::optional<Stage> stage, std::vector<Array>& argu
   Helpers helpers;
   if (stage) {
     Problem problem;
-    const Signature& reducer = decode(call, *stage, set.registry, problem);
-    run(problem, static_cast<const Kernel&>(reducer), *set.staging, helpers);
+    const ReducerInfo& reducer = decode(call, *stage, set.registry, problem);
+    const Kernel& kernel = static_cast<const Kernel&>(reducer);
+    run(problem, kernel, *kernel.staging, helpers);
   } else {
     SegmentProblem problem;
-    const Signature& reducer = decode_segments(call, Stage::kWhole, set.registry, problem);
-    run_segments(problem, static_cast<const Kernel&>(reducer), set, helpers);
+    const ReducerInfo& reducer = decode_segments(call, Stage::kWhole, set.registry, problem);
+    const Kernel& kernel = static_cast<const Kernel&>(reducer);
+    run_segments(problem, kernel, instruction_set_of(kernel), helpers);
   }
 }
 
 // The way of a sharded call: to states, and from them to results, on the slow path if need be.
-void call_in_two_stages(Call call, const Signature& reducer, std::vector<Array> arguments,
+void call_in_two_stages(Call call, const ReducerInfo& reducer, std::vector<Array> arguments,
                         std::vector<Array>& results) {
   const int64_t outputs = count_of(results[0].shape);
-  const Signature& path = call.flags & kUseSlowPath ? *reducer.slow_path : reducer;
+  const ReducerInfo& path = call.flags & kUseSlowPath ? *reducer.slow_path : reducer;
   std::vector<Array> states{{ffi::U32, {1, outputs, round_up(path.state_bytes, 8) / 4}}};
-  arguments.push_back({ffi::S32, {}});  // the window
+  arguments.push_back({ffi::S32, {}});  // the page
   call_kernel(call, Stage::kPartial, arguments, states);
   arguments.pop_back();
 
@@ -141,8 +141,8 @@ void call_in_two_stages(Call call, const Signature& reducer, std::vector<Array> 
 }
 
 // Returns how many results it checked.
-int64_t run_one(const std::string& name, const Reduction& reduction) {
-  const Signature& reducer = *reduction.reducer;
+int64_t run_one(const std::string& name, const NamedKernel& reduction) {
+  const ReducerInfo& reducer = *reduction.reducer;
   const bool pair = reduction.options.complex == Complex::kAsPair;
   const bool segments =
       (pair || reducer.operands == 1 || reducer.first_read) && !reducer.positional && below(3) == 0;
@@ -250,7 +250,7 @@ int main(int argc, char** argv) {
     cpu::use_instruction_set(name);
     for (int i = 0; i < 20 * rounds; ++i) checked += cpu::run_sequences();
     cpu::instruction_set().registry.for_each(
-        [&](const std::string& op, const Reduction& reduction) {
+        [&](const std::string& op, const NamedKernel& reduction) {
           const bool common = op.starts_with("sum_f");
           for (int i = 0; i < rounds * (common ? 4 : 1); ++i)
             checked += cpu::run_one(op, reduction);

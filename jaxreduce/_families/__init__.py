@@ -1,0 +1,1 @@
+"""A home for each family of functions: its operation, its stand-in and its derivative."""

@@ -1,0 +1,106 @@
+"""Quantile, and their derivative: it goes to the elements that equal the two chosen ones."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxreduce._families.quantile.unweighted import Quantile
+from jaxreduce._families.quantile.weighted import WeightedQuantile
+from jaxreduce._kernels import dtypes
+from jaxreduce._kernels.call import Operands, Outputs
+from jaxreduce._kernels.labels import Result, Signature
+from jaxreduce._primitives import labelled
+from jaxreduce._primitives.derivative import differentiable
+from jaxreduce._primitives.elementwise import add_all, keep, nan_where, same, widen
+from jaxreduce._primitives.groups import Along
+from jaxreduce._primitives.slopes import sloped
+
+QUANTILE, WORD = -1, -2  # the labels of q
+
+
+def _select(
+    groups: Along, x: Array, q: Array, w: Array | None, method: str, scale: float, detailed: bool
+) -> list[Array]:
+    """The values, and perhaps the two elements and the fraction between them."""
+    mask = jnp.ones((1,) * x.ndim, bool) if groups.mask is None and w is not None else groups.mask
+    dtype = dtypes.inexact_of(x.dtype)
+    each = labelled.along(Operands(x, w, mask).shape(), groups.axes, dtype)
+    result = Result((QUANTILE, *each.labels), (len(q), *each.shape), each.dtype)
+    details = [result, result, result._replace(dtype=dtypes.working(dtype).name)]
+    operands, labels = Operands(x, q, mask, w).present(), tuple(range(x.ndim))
+    signature = Signature(
+        (labels, (QUANTILE, WORD)[: q.ndim], labels, labels)[: len(operands)],
+        (result, *details * detailed),
+        (*groups.axes, QUANTILE, WORD),
+    )
+    kind = Quantile if w is None else WeightedQuantile
+    found = labelled.bind(kind(groups.axes, method, scale, groups.skip_nan), signature, operands)
+    return [lax.expand_dims(v, [d + 1 for d in groups.axes]) for v in found]
+
+
+@differentiable
+def _interval(
+    groups: Along, x: Array, q: Array, w: Array | None, *, method: str, scale: float
+) -> Outputs:
+    if w is None:
+        _, lower, upper, fraction = _select(groups, x, q, w, method, scale, detailed=True)
+    else:
+        lower = upper = _select(groups, x, q, w, method, scale, detailed=False)[0]
+        fraction = nan_where(jnp.isnan(lower), jnp.zeros_like(widen(lower)))
+    return {"lower": widen(lower), "upper": widen(upper), "fraction": fraction}
+
+
+@_interval.derivative
+def _(
+    groups: Along, x: Array, q: Array, w: Array | None, dx: Any, dq: Any, dw: Any, **options: Any
+) -> tuple[Outputs, Outputs]:
+    """Equal elements share evenly, so the gradient does not depend on their order."""
+    found, live = _interval(groups, x, q, w, **options), groups.live(x)
+    each, working = Along(tuple(d + 1 for d in groups.axes)), found["fraction"].dtype
+
+    def mean_at(element: Array) -> Array:
+        chosen = same(widen(x)[None], element) | jnp.isnan(x)[None]
+        chosen = chosen if live is None else chosen & live[None]
+        ties = each.count(chosen, chosen.shape, working)
+        return each.total(widen(dx)[None], chosen) / jnp.maximum(ties, 1)
+
+    tangents = {} if dx is None else {end: mean_at(found[end]) for end in ("lower", "upper")}
+    if dq is not None and options["method"] == "interval":
+        steps = groups.count(live, Operands(x, live).shape(), working) - 1
+        change = keep((q >= 0) & (q <= options["scale"]), dq).astype(working)
+        speed = lax.expand_dims(change / options["scale"], range(1, x.ndim + 1))
+        tangents["fraction"] = speed * lax.expand_dims(steps, range(x.ndim + 1 - steps.ndim))
+    return found, tangents
+
+
+@differentiable
+def quantiles(
+    groups: Along, x: Array, q: Array, w: Array | None, *, method: str, scale: float
+) -> Array:
+    """The result has an axis for q, and then those of `x`."""
+    return _select(groups, x, q, w, method, scale, detailed=False)[0]
+
+
+@quantiles.derivative
+def _(
+    groups: Along,
+    x: Array,
+    q: Array,
+    w: Array | None,
+    dx: Array | None,
+    dq: Array | None,
+    dw: object,
+    *,
+    method: str,
+    scale: float,
+) -> tuple[Array, Array | None]:
+    """d value = (1 - fraction) d lower + fraction d upper + (upper - lower) d fraction."""
+    options: Any = {"method": "interval" if method == "linear" else method, "scale": scale}
+    found, changes = _interval.with_tangents(groups, x, q, w, dx, dq, None, **options)
+    slopes = {"lower": 1 - found["fraction"], "upper": found["fraction"]}
+    if "fraction" in changes:
+        slopes["fraction"] = found["upper"] - found["lower"]
+    shares = [sloped(slopes[name], change) for name, change in changes.items()]
+    value = quantiles(groups, x, q, w, method=method, scale=scale)
+    return value, add_all(shares) if shares else None
