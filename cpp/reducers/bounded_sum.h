@@ -31,7 +31,7 @@ struct NarrowBounds {
   JR_INLINE Ball ball() const { return {upper, F64(0), (upper + negated) * 2.0}; }
 };
 
-// For doubles: a cumsum, and bounds on all that it has lost.
+// For doubles: a running sum, and bounds on all that it has lost.
 struct WideBounds {
   F64 head;
   NarrowBounds lost;

@@ -2,7 +2,7 @@
 //
 // The first read finds the greatest element and the runner-up. The second rounds each
 // exp(x - runner-up) to a fixed grid, and adds those as integers. The greatest element is kept
-// apart, so the sum of the others is at least 1, and keeps its accuracy however dominant that one
+// apart, so the sum of the others is at least 1, and keeps its accuracy however large that one
 // is.
 #pragma once
 

@@ -10,7 +10,7 @@ import data
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import ad_checkpoint, lax
 
 import jaxreduce as jr
 
@@ -72,6 +72,11 @@ def _clipped_gradient(a):
 _clipped_gradient.defvjp(lambda a: (a, None), lambda _, g: (jnp.tanh(g),))
 
 
+def _noise(dtype):
+    key, _ = jax.random.split(jax.random.fold_in(jax.random.key(0), 1))
+    return jax.random.uniform(key, (1, WIDTH), dtype) + 0.5
+
+
 def _loop(a, b, on):
     return lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, s[1] * 0.3 + b), (0, a))[1]
 
@@ -81,6 +86,12 @@ def _complex(a, b, on):
     return ((z * z.conj() + z * z).real - jnp.cumsum(z * 1j, 1).imag).astype(a.dtype)
 
 
+_NEWEST = {
+    "atan2pi": lambda a, b, on: lax.atan2pi(a, on.large(b)),
+    "tanpi": lambda a, b, on: lax.tanpi(on.unit(a) / 2),
+    "fma": lambda a, b, on: lax.fma(a, b, a),
+    "fmuladd": lambda a, b, on: lax.fmuladd(a, b, a),
+}
 FUNCTIONS = {
     **{
         name: _unary(name, "unit")
@@ -97,6 +108,17 @@ SMOOTH = {
     **{name: _unary(name, "unit") for name in _known("abs neg one_minus_square square")},
     **{name: _unary(name, "large") for name in ("rsqrt", "sqrt")},
     "polyval": lambda a, b, on: jnp.polyval(MATRIX[0, :3].astype(a.dtype), on.unit(a)),
+    **{name: _NEWEST[name] for name in _known("atan2pi tanpi fma fmuladd")},
+    "comparisons": lambda a, b, on: a * (a >= 0.1) + b * (b <= 0.2),
+    "whole columns": lambda a, b, on: lax.dynamic_update_slice_in_dim(
+        a, lax.dynamic_slice_in_dim(b, jnp.int32(1), 2, 1), jnp.int32(3), 1
+    ),
+    "random": lambda a, b, on: a * _noise(a.dtype),
+    "named": lambda a, b, on: ad_checkpoint.checkpoint_name(jnp.copy(jax.device_put(a)), "a") * b,
+    "psum": lambda a, b, on: jax.vmap(lambda v: v * lax.psum(v, "i"), 1, 1, axis_name="i")(a),
+    "nested": lambda a, b, on: (jr.reproducible if on.ours else jax.jit)(
+        lambda v: v * v.sum(1)[:, None]
+    )(a),
     "add": lambda a, b, on: a + b,
     "constants": lambda a, b, on: (a + 0.1 + 0.2) * 0.7 * 1.3 - b,
     "zeros and ones": lambda a, b, on: a * 1 + 0 + b * 0,
@@ -168,6 +190,13 @@ ONCE = {
 PLAIN = {
     **{name: _unary(name, "large") for name in ("digamma",)},
     "while": _loop,
+    "pmax": lambda a, b, on: jax.vmap(
+        lambda v: lax.pmax(v, "i") - lax.pmin(v, "i") * v, 1, 1, axis_name="i"
+    )(a),
+    "custom_vmap": lambda a, b, on: jax.custom_batching.sequential_vmap(lambda v: v * 3 + 1)(a),
+    "a pool's tangent": lambda a, b, on: jax.jvp(lambda v: _pool(v, -np.inf, lax.max), (a,), (b,))[
+        1
+    ],
     "its gradient": _pool_gradient,
     "reduce": lambda a, b, on: (
         b + lax.reduce(a, np.array(1, a.dtype), lambda p, q: p + q, [1])[:, None]

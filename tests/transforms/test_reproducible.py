@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import processes
+import program_steps
 import pytest
+import random_programs
 from jax import P, lax
 from jax.sharding import AxisType
 from meshes import make_mesh
@@ -17,6 +19,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from oracle import assert_same_bits
 
 import jaxreduce as jr
+from jaxreduce import _compat
+from jaxreduce._rewrite import rules
 
 X = np.float32([3e8, 1, -3e8])  # XLA's sum of it is 0
 
@@ -254,3 +258,28 @@ def test_functions_have_the_same_bits_in_every_shape():
     assert (
         processes.run("import random_programs; random_programs.functions()", XLA_FLAGS="") == "[]"
     )
+
+
+# Those that random programs cannot hold: they are refused, need a mesh, or come only from a
+# derivative or from another version of JAX.
+OUTSIDE_RANDOM_PROGRAMS = """reduce_prod cumprod scatter-mul all_gather all_gather_invariant
+    all_to_all layout_constraint pbroadcast ppermute psum_invariant pvary ragged_all_to_all
+    reduce_scatter reshard sharding_constraint add_any empty empty2 eq_to le_to lt_to stage
+    zeros_like"""
+
+
+def test_random_programs_reach_every_rule_for_arithmetic():
+    def names(jaxpr):
+        for equation in jaxpr.eqns:
+            yield equation.primitive.name
+            yield from (name for inner in _compat.jaxprs_in(equation) for name in names(inner))
+
+    x, on = (
+        np.ones((3, program_steps.WIDTH), np.float32),
+        program_steps.Domain(safe=True, ours=True),
+    )
+    steps = [f for name, f in random_programs.BY_ORDER[0].items() if not name.startswith("jr.")]
+    seen = set(names(jax.make_jaxpr(lambda x: [step(x, x, on) for step in steps])(x).jaxpr))
+    known = {name for name in rules.RULES if hasattr(lax, f"{name.replace('-', '_')}_p")}
+    assert known - seen <= set(OUTSIDE_RANDOM_PROGRAMS.split())
+    assert len(known) > 100
