@@ -74,7 +74,8 @@ def lowering_platform(ctx: Any) -> str:
 def is_on_automatic_mesh(ctx: Any) -> bool:
     """Whether the program runs on several devices, and the compiler chooses these shardings."""
     devices = getattr(ctx.module_context.axis_context, "num_devices", 1)  # shard_map's has none
-    return devices > 1 and not any(aval.sharding.mesh.explicit_axes for aval in ctx.avals_in)
+    meshes = (jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in ctx.avals_in))
+    return devices > 1 and not any(mesh.explicit_axes for mesh in meshes)
 
 
 def is_partitioned(ctx: Any) -> bool:

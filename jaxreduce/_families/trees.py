@@ -18,13 +18,7 @@ from jaxreduce._kernels.catalogue import KERNELS, find
 from jaxreduce._kernels.dtypes import DType
 from jaxreduce._kernels.labels import Labels, Result, Signature
 from jaxreduce._lowering import exchange, specs
-from jaxreduce._lowering.operations import (
-    Operation,
-    Shard,
-    aligned,
-    common_order,
-    stretched,
-)
+from jaxreduce._lowering.operations import Operation, Shard, for_each_output
 from jaxreduce._primitives import labelled, linear
 from jaxreduce._primitives.derivative import differentiable
 from jaxreduce._primitives.elementwise import widen
@@ -45,15 +39,9 @@ class OverLeaves(Operation):
     ) -> list[tuple[Labels, Operands[Array]]]:
         kept, leaves = signature.results[0], []
         for places in self.independent(signature):
-            order = common_order([signature.operands[at] for at in places], kept.labels)
-            operands = Operands(
-                *(aligned(values[at], signature.operands[at], order) for at in places)
-            )
-            sizes = dict(zip(order, operands.shape(), strict=True))
-            shape = tuple((sizes | dict(zip(kept.labels, kept.shape, strict=True))).values())
-            if shape != operands.shape():  # vmap maps only other leaves
-                operands = operands._replace(x=stretched(operands.x, shape))
-            leaves.append((order, operands))
+            given = [values[at] for at in places], [signature.operands[at] for at in places]
+            order, operands = for_each_output(*given, kept.labels, kept.shape)
+            leaves.append((order, Operands(*operands)))
         return leaves
 
     def run(self, shard: Shard, *values: Array) -> list[Array]:

@@ -29,7 +29,9 @@ def clipped(ids: Array, size: Any) -> Array:
 def show_to_checkify(ids: Array, size: Any) -> None:
     """`checkify` finds bad indices only in JAX's own gathers. XLA drops this unused one."""
     if size != 0:
-        jnp.zeros(size, bool).at[replicated(ids)].get(mode="clip", wrap_negative_indices=False)
+        own = jax.typeof(ids).sharding  # under vmap, JAX asks how the result is sharded
+        options: Any = {"out_sharding": own if own.mesh.explicit_axes else None}
+        jnp.zeros(size, bool).at[ids].get(mode="clip", wrap_negative_indices=False, **options)
 
 
 def _filled(rows: Array, missing: Array, fill_value: Any) -> Array:

@@ -274,3 +274,16 @@ def as_sequences(shape: Shape, axes: Sequence[int]) -> Shape | None:
     if any(shape[d] != 1 and d not in axes for d in range(first, end)):
         return None
     return math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
+
+
+def for_each_output(
+    values: Sequence[Array], labels: Sequence[Labels], kept: Labels, shape: Shape
+) -> tuple[Labels, list[Array]]:
+    """Terms in one order. The first is repeated for the outputs, if `vmap` maps none of them."""
+    order = common_order(labels, kept)
+    x, *others = found = all_aligned(values, labels, order)
+    own = lax.broadcast_shapes(*(v.shape for v in found))
+    whole = tuple(
+        (dict(zip(order, own, strict=True)) | dict(zip(kept, shape, strict=False))).values()
+    )
+    return order, [x if whole == own else stretched(x, whole), *others]

@@ -1,6 +1,7 @@
 """How the operands and the results of a call are sharded."""
 
 from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -92,3 +93,11 @@ def vary_alike(arrays: Sequence[Array], also: Collection[Any] = ()) -> list[Arra
         lax.pcast(x, names, to="varying") if names else x
         for x, names in zip(arrays, missing, strict=True)
     ]
+
+
+def on_their_mesh(values: Sequence[Any]) -> AbstractContextManager[Any]:
+    """Makes the explicit mesh of these arrays current, if none is. Splitting needs that."""
+    meshes = (jax.typeof(x).sharding.mesh for x in values if isinstance(x, Array))
+    own = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    is_needed = jax.sharding.get_abstract_mesh().empty
+    return jax.sharding.use_abstract_mesh(own) if own and is_needed else nullcontext()

@@ -46,7 +46,7 @@ class Blocks:
     ) -> tuple[Any, Arrays]:
         """As `scan`. The first block has the odd rows, and gets None for the carry."""
         count, odd = len(rows[0]), self._odd_rows(rows)
-        carry, first = step(None, _block(rows, 0, odd))
+        carry, first = step(None, _block(rows, None, odd))
         if odd == count:
             return carry, first
         carry, rest = lax.scan(
@@ -63,7 +63,7 @@ class Blocks:
     def loop(self, step: Callable[[Any, Arrays], Any], rows: Arrays) -> Any:
         """As `fold`, for a step that gives only its carry and is never differentiated."""
         odd = self._odd_rows(rows)
-        carry = step(None, _block(rows, 0, odd))
+        carry = step(None, _block(rows, None, odd))
         if odd == len(rows[0]):
             return carry
         return lax.while_loop(
@@ -139,8 +139,12 @@ class Blocks:
         ]
 
 
-def _block(rows: Arrays, start: Array | int, size: int) -> Arrays:
-    def cut(x: Array, start: Array) -> Array:
+def _block(rows: Arrays, start: Array | None, size: int) -> Arrays:
+    """The first has no `start`."""
+
+    def cut(x: Array, start: Array | None) -> Array:
+        if start is None:
+            return x[:size]
         return lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False)
 
     return [x if size == len(x) else moved(start, x, by=cut) for x in rows]

@@ -10,8 +10,6 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxreduce._primitives.linear import broadcast
-
 # From the fixed arrays and the linear ones to the results, or from their cotangents back. A
 # cotangent that is zero is None. The first argument says whether this is under `reproducible`.
 Map = Callable[[bool, list[Array], list[Any]], list[Array]]
@@ -74,7 +72,9 @@ def _batch(axis: Any, values: Sequence[Array], dims: Sequence[int | None], **par
         return linear_map_p.bind(*values, **params), [None] * len(params["like"])
     count = params["fixed"]
     linear = [
-        broadcast(x[None], (axis.size, *x.shape)) if dim is None else jnp.moveaxis(x, dim, 0)
+        batching.broadcast(x, axis.size, 0, axis.explicit_mesh_axis)
+        if dim is None
+        else jnp.moveaxis(x, dim, 0)
         for x, dim in zip(values[count:], dims[count:], strict=True)
     ]
 

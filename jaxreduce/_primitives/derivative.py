@@ -22,7 +22,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxreduce import _compat
 from jaxreduce._kernels import dtypes
-from jaxreduce._lowering.specs import vary_alike
+from jaxreduce._lowering.specs import on_their_mesh, vary_alike
 from jaxreduce._primitives.linear import broadcast_with
 
 Options = tuple[tuple[str, Any], ...]
@@ -47,7 +47,8 @@ class differentiable:
             groups, operands = primals
             given = jax.tree.map(_unless_zero, operands, tangents[1])
             if jax.tree.leaves(given):
-                result, tangent = rule(groups, *operands, *given, **dict(options))
+                with on_their_mesh(jax.tree.leaves(operands)):
+                    result, tangent = rule(groups, *operands, *given, **dict(options))
             else:
                 result, tangent = self._custom(options, *primals), None
             if isinstance(result, dict):  # an output that the rule does not name is constant

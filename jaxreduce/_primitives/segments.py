@@ -192,24 +192,21 @@ def _lower_look_up(ctx: Any, *values: Any) -> Any:
 
 def _batch_look_up(axis: Any, values: Any, dims: Any) -> tuple[Array, int | None]:
     (table, ids), (table_dim, ids_dim) = values, dims
+    if table_dim is None and ids_dim is None:
+        return look_up(table, ids), None
     size, width = (size for d, size in enumerate(table.shape) if d != table_dim)
-    if ids_dim is None:
-        if table_dim is None:
-            return look_up(table, ids), None
-        side_by_side = jnp.moveaxis(replicated(table), table_dim, 1).reshape(
-            size, axis.size * width
-        )
-        return look_up(side_by_side, ids).reshape(ids.shape[0], axis.size, width), 1
-    spec = [None if d == ids_dim else entry for d, entry in enumerate(specs.spec_of(ids))]
-    index = replicated(ids)
-    if table_dim is not None:  # the tables stand end to end
-        table = jnp.moveaxis(replicated(table), table_dim, 0).reshape(axis.size * size, width)
-        index = as_index(index, size)
-        index = keep(
-            index >= 0, index + lax.broadcasted_iota(np.int32, ids.shape, ids_dim) * size, -1
-        )
-    found = look_up(table, index.ravel()).reshape(*ids.shape, width)
-    return specs.shard_leading(found, spec, [jax.typeof(ids)]), ids_dim
+    spec, index, at = list(specs.spec_of(ids)), replicated(ids), ids_dim
+    if ids_dim is None:  # the tables stand side by side
+        table = jnp.moveaxis(replicated(table), table_dim, 1).reshape(size, axis.size * width)
+        found, at = look_up(table, ids).reshape(ids.shape[0], axis.size, width), 1
+    else:
+        if table_dim is not None:  # they stand end to end
+            table = jnp.moveaxis(replicated(table), table_dim, 0).reshape(axis.size * size, width)
+            index, problem = as_index(index, size), lax.broadcasted_iota(np.int32, ids.shape, at)
+            index = keep(index >= 0, index + problem * size, -1)
+        found = look_up(table, index.ravel()).reshape(*ids.shape, width)
+    spec[at : at + 1] = [axis.explicit_mesh_axis]
+    return specs.shard_leading(found, spec, [*map(jax.typeof, values)]), at
 
 
 def _looked_up(table: Any, ids: Any) -> Any:

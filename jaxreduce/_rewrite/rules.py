@@ -41,8 +41,6 @@ def _moving(step: Step) -> Any:
         given, changes = dict(enumerate(values)) | dict(zip(places, bits, strict=True)), {}
         if (fill := step.params.get("fill_value")) is not None:
             changes["fill_value"] = np.array(fill, step.out.dtype).view(bits[0].dtype).item()
-        if step.name == "scatter":
-            changes = {"update_jaxpr": None, "update_consts": ()}
         return step.bind(*given.values(), **changes)
 
     found = by_bits(move, *(jax.numpy.asarray(values[at]) for at in places))
@@ -172,10 +170,10 @@ def _scattering(function: Callable[..., Array]) -> Rule:
 
 
 def _setting(step: Step) -> Any:
+    if step.params["update_jaxpr"] is not None:  # `apply`, which takes one element at a time
+        return _unchanged(step)
     if scatters.scatters_once(step.arrays[1], **step.params) or not step.arrays[2].size:
         return (_moving if step.has_floats else _unchanged)(step)
-    if step.params["update_jaxpr"] is not None and _compat.jaxprs_in(step.equation)[0].eqns:
-        raise Refusal("it applies a function at indices that may repeat")
     step.note("replaced")
     return step.typed(scatters.scatter_last(*step.arrays, **step.params))
 

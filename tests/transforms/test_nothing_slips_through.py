@@ -248,3 +248,13 @@ def test_a_hit_in_the_persistent_cache_prints_nothing(tmp_path):
         output, errors = processes.start(code, **settings).communicate()
         assert output == "0.0\n" and "stack_frame_id" not in errors
     assert any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("at", [1, slice(1, 3), np.int32([1, 2, 1])], ids=str)
+@pytest.mark.parametrize("function", [jnp.negative, lambda v: v, lambda v: f32(7)])
+def test_apply_is_no_set(at, function):
+    def run(x):
+        return x.at[at].apply(function)
+
+    x = jnp.arange(1.0, 5)
+    assert_same_bits(exactly(run, put(x, make_mesh((4,), AxisType.Auto), "a")), run(x))

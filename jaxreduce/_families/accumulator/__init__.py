@@ -7,12 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreduce._families.accumulator import records, stored_form
-from jaxreduce._families.accumulator.stored_form import (
-    Held,
-    Kind,
-    as_leaf,
-    as_records,
-)
+from jaxreduce._families.accumulator.stored_form import Held, Kind, as_leaf, as_records
 from jaxreduce._families.extremes import real_extreme
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.call import Operands

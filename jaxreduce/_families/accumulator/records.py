@@ -20,8 +20,7 @@ from jaxreduce._lowering.operations import (
     Operation,
     Shard,
     aligned,
-    all_aligned,
-    common_order,
+    for_each_output,
     spread_to,
     stretched,
 )
@@ -105,15 +104,9 @@ class AddTerms(_OnRecords):
 
     def add_own(self, shard: Shard, held: Array, *addends: Array) -> Array:
         kept, given = shard.signature.results[0].labels[:-1], shard.signature.operands[1:]
-        order = common_order(given, kept)
-        operands = Operands.of(self.roles, all_aligned(addends, given, order))
-        sizes = dict(zip(order, operands.shape(), strict=True)) | dict(
-            zip(kept, held.shape, strict=False)
-        )
-        shape = tuple(sizes.values())
-        if shape != operands.shape():  # vmap maps the records alone
-            operands = operands._replace(x=stretched(operands.x, shape))
-        reduced = shard.signature.reduced()
+        order, found = for_each_output(addends, given, kept, held.shape)
+        operands, reduced = Operands.of(self.roles, found), shard.signature.reduced()
+        shape = operands.shape()
         operands = operands._replace(
             mask=shard.without_padding(order, shape, reduced, operands.mask)
         )

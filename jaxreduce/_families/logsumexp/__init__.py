@@ -10,10 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreduce._families.logsumexp.operations import (
-    LogSumExp,
-    SegmentSoftmax,
-)
+from jaxreduce._families.logsumexp.operations import LogSumExp, SegmentSoftmax
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.call import Operands, Outputs
 from jaxreduce._kernels.catalogue import find

@@ -23,10 +23,7 @@ from jaxreduce._primitives.elementwise import (
     widen,
 )
 from jaxreduce._primitives.groups import Along
-from jaxreduce._primitives.linear import (
-    broadcast_with,
-    ordering_zeros,
-)
+from jaxreduce._primitives.linear import broadcast_with, ordering_zeros
 from jaxreduce._primitives.slopes import sloped, with_slopes
 
 

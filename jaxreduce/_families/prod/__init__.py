@@ -47,7 +47,9 @@ def _(
     def with_layer(terms: Array, start: Array | None, fill: int) -> Array:
         start = jnp.zeros((), working) if start is None else converted(start, working)
         layer = keep(jnp.broadcast_to(first, factors.shape), start, fill)
-        return jnp.stack([broadcast_with(v, factors, value) for v in (terms, layer)])
+        terms, layer = (broadcast_with(v, factors, value)[None] for v in (terms, layer))
+        # Under vmap on an explicit mesh, JAX cannot stack a mapped array and one that is not.
+        return keep(lax.broadcasted_iota(np.int32, (2, *[1] * factors.ndim), 0) == 0, terms, layer)
 
     layered = Along((0, *(d + 1 for d in groups.axes)))
     return value, _tangent(
