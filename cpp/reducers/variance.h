@@ -324,17 +324,24 @@ struct IntegerVariance : Reducer<int64_t, double, double> {
   }
 
  private:
-  JR_INLINE static void add(State& state, const F64& a, const F64& b) {
-    if constexpr (kIsSlow) {
-      state.sum.finite.reserve(2), state.squares.finite.reserve(6);
-      state.sum.template add<Form::kSum, false>({a, b});
-      for (const Parts& factors : {Parts{a, a}, Parts{a + a, b}, Parts{b, b}})
-        state.squares.template add<Form::kProduct, false>(factors);
-    } else {
-      state.terms.sum.add(a), state.terms.sum.add(b);
-      state.squares.add_product(a, a), state.squares.add_product(a + a, b),
-          state.squares.add_product(b, b);
-    }
+  JR_INLINE static void add(State& state, const F64& a, const F64& b)
+    requires(!kIsSlow)
+  {
+    state.terms.sum.add(a), state.terms.sum.add(b);
+    state.squares.add_product(a, a);
+    state.squares.add_product(a + a, b);
+    state.squares.add_product(b, b);
+  }
+
+  // Out of line, it needs less of a CUDA thread's stack.
+  JR_OUTLINE static void add(State& state, F64 a, F64 b)
+    requires kIsSlow
+  {
+    state.sum.finite.reserve(2), state.squares.finite.reserve(6);
+    state.sum.template add<Form::kSum, false>({a, b});
+    state.squares.template add<Form::kProduct, false>({a, a});
+    state.squares.template add<Form::kProduct, false>({a + a, b});
+    state.squares.template add<Form::kProduct, false>({b, b});
   }
 };
 

@@ -139,7 +139,7 @@ class Blocks:
         ]
 
 
-def _block(rows: Arrays, start: Array | None, size: int) -> Arrays:
+def _block(rows: Arrays, start: Array | int | None, size: int) -> Arrays:
     """The first has no `start`."""
 
     def cut(x: Array, start: Array | None) -> Array:

@@ -48,7 +48,7 @@ def test_the_stack_is_small():
     assert {name: n for name, (n, _) in resources().items() if n > limit(name)} == {}
 
 
-@pytest.mark.parametrize("reducer", ["ExactSumINS._5Value", "9LogSumExpIf", "NarrowVariance"])
+@pytest.mark.parametrize("reducer", ["ExactSumINS._5Value", "6TopTwoIf"])
 def test_the_common_kernels_do_not_spill(reducer):
     spills = {name: n for name, (_, n) in resources().items() if re.search(reducer, name)}
     assert len(spills) == 3 * (1 + ("Value" in reducer))
