@@ -81,16 +81,20 @@ def _loop(a, b, on):
     return lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, s[1] * 0.3 + b), (0, a))[1]
 
 
+def _at_least_single(a):
+    return a.astype(jnp.promote_types(a.dtype, np.float32))
+
+
 def _complex(a, b, on):
-    z = lax.complex(*(v.astype(jnp.promote_types(v.dtype, np.float32)) for v in (a, b)))
+    z = lax.complex(*map(_at_least_single, (a, b)))
     return ((z * z.conj() + z * z).real - jnp.cumsum(z * 1j, 1).imag).astype(a.dtype)
 
 
 _NEWEST = {
     "atan2pi": lambda a, b, on: lax.atan2pi(a, on.large(b)),
     "tanpi": lambda a, b, on: lax.tanpi(on.unit(a) / 2),
-    "fma": lambda a, b, on: lax.fma(a, b, a),
-    "fmuladd": lambda a, b, on: lax.fmuladd(a, b, a),
+    "fma": lambda a, b, on: lax.fma(*map(_at_least_single, (a, b, a))),  # XLA has no narrower one
+    "fmuladd": lambda a, b, on: lax.fmuladd(*map(_at_least_single, (a, b, a))),
 }
 FUNCTIONS = {
     **{
