@@ -9,7 +9,6 @@ import numpy as np
 import oracle
 import processes
 import pytest
-from flax import nnx
 from jax import P, lax
 from jax.experimental import checkify, jet, sparse
 from jax.sharding import AxisType
@@ -121,27 +120,6 @@ def test_numpy_arguments_are_rewritten(capsys):
     assert total(X) == 1
     total.report(X)
     assert "reduce_sum" in capsys.readouterr().out
-
-
-def test_an_update_that_is_also_the_result_is_not_lost():
-    class Counter(nnx.Module):
-        def __init__(self):
-            self.count = nnx.Variable(jnp.zeros(()))
-
-        def __call__(self, x):
-            self.count[...] = new = self.count[...] + x
-            return new
-
-        def reset(self, x):
-            self.count.set_value(x)
-
-    counter, one = Counter(), jnp.ones(())
-    for method in (Counter.__call__, Counter.reset):
-        with pytest.raises(ValueError, match="changes its argument .*count"):
-            jr.reproducible(method)(counter, one)
-    for expected in (1, 2, 3):
-        found, counter = jr.reproducible(lambda c: (c(one), c))(counter)
-        assert found == expected
 
 
 def test_transformations_from_outside_see_the_function_as_it_was_written():

@@ -79,6 +79,27 @@ def test_a_module_that_changes_in_place_never_loses_the_change():
     assert norm.mean[...] == 0 < jr.reproducible(lambda norm: (norm(x), norm))(norm)[1].mean[...]
 
 
+def test_an_update_that_is_also_the_result_is_not_lost():
+    class Counter(nnx.Module):
+        def __init__(self):
+            self.count = nnx.Variable(jnp.zeros(()))
+
+        def __call__(self, x):
+            self.count[...] = new = self.count[...] + x
+            return new
+
+        def reset(self, x):
+            self.count.set_value(x)
+
+    counter, one = Counter(), jnp.ones(())
+    for method in (Counter.__call__, Counter.reset):
+        with pytest.raises(ValueError, match="changes its argument .*count"):
+            jr.reproducible(method)(counter, one)
+    for expected in (1, 2, 3):
+        found, counter = jr.reproducible(lambda c: (c(one), c))(counter)
+        assert found == expected
+
+
 def test_data_parallel_training_gathers_no_activations():
     def moved(rows):
         mesh = make_mesh((4,), AxisType.Auto)
