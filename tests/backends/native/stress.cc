@@ -85,7 +85,11 @@ double true_result(const NamedKernel& reduction, const std::vector<Element>& ter
     return finished(sum([](auto e) { return std::pow(e.x - e.y, 2); }), 2);
   }
   if (is_any_of("var", "std")) {
-    const double total = std::hypot(sum(value), pair * sum([](auto e) { return e.y; }));
+    // If only some of the terms wrap, the small differences among them no longer show.
+    const double wrapped = options.is_unsigned * sum([](auto e) { return e.x < 0; }) / n;
+    if (wrapped > 0 && wrapped < 1) return finished(n * wrapped * (1 - wrapped) * wrap * wrap, 2);
+    const double total =
+        std::hypot(sum([](auto e) { return e.x; }), pair * sum([](auto e) { return e.y; }));
     return finished(std::max(std::round(n * powers(2) - total * total), 0.0) / n, 2);
   }
   if (is_any_of("logsumexp")) return std::log(sum([](auto e) { return std::exp(e.x); }));
@@ -227,7 +231,8 @@ int64_t run_one(const std::string& name, const NamedKernel& reduction) {
     const double wanted = true_result(reduction, terms[o], segments), actual = results[0].get(o);
     if (std::isnan(wanted)) continue;
     const double expected = results[0].type == ffi::F32 ? float(wanted) : wanted;
-    const bool exact = !is_float(reducer.output) || reduction.operation == std::string_view("sum");
+    const bool exact =
+        !is_float(reducer.output) || reduction.name.stored == std::string_view("sum");
     const double slack = exact ? 0 : 0x1p-21 * std::max(std::abs(expected), 3.0);
     if (actual != expected && !(std::abs(actual - expected) <= slack)) {
       std::printf("%s on %s: output %zu is %g, not %g\n", name.c_str(), instruction_set().name, o,
