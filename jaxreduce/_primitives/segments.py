@@ -24,7 +24,7 @@ from jaxreduce._kernels.labels import Labels, Result, Signature
 from jaxreduce._lowering import exchange, specs
 from jaxreduce._lowering.bits import as_integers
 from jaxreduce._lowering.ids import as_index
-from jaxreduce._lowering.operations import Shard, aligned, spread_to, stretched
+from jaxreduce._lowering.operations import Shard, aligned, stretched
 from jaxreduce._lowering.specs import replicated, vary_alike
 from jaxreduce._primitives import labelled, stand_ins
 from jaxreduce._primitives.base import new_primitive
@@ -73,7 +73,7 @@ class BySegment(Reduce):
         down, across = ([sizes[n] for n in part] for part in ((*problems, *rows), columns))
         data = aligned(data, signature.operands[0], (*problems, *rows, *columns))
         data = stretched(data, (*down, *across)).reshape(math.prod(down), math.prod(across))
-        ids = spread_to(ids, signature.operands[1], (*problems, *rows), tuple(down))
+        ids = stretched(aligned(ids, signature.operands[1], (*problems, *rows)), tuple(down))
         real, count = (
             shard.is_real((*problems, *rows), ids.shape, rows),
             math.prod(down[: len(problems)]),
@@ -86,7 +86,7 @@ class BySegment(Reduce):
         call = self.call(signature, [0])._replace(
             segments=count * sizes[SEGMENT], said_sorted=self.said_sorted and not rearranged
         )
-        found = run(call, data, ids.ravel(), initial[0] if initial else None)
+        found = run(call, data, ids.reshape(data.shape[0]), initial[0] if initial else None)
         labels = (*problems, SEGMENT, *columns)
         shape = [sizes[label] for label in labels]
         return [aligned(x.reshape(shape), labels, signature.results[0].labels) for x in found]
