@@ -238,4 +238,5 @@ def check(path, is_first_release):
 
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 4)
+    jax.config.update("jax_hlo_source_file_canonicalization_regex", ".*/")  # no folders are stored
     write(Path(sys.argv[1]))
