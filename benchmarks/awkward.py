@@ -1,5 +1,6 @@
 """Ordinary work that lies beside the eight layouts: other dtypes, tables, small blocks and NaN."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -62,7 +63,7 @@ def awkward(size: int, peers: bool) -> Iterator[Cell]:
     """The sizes are fixed."""
     n = 1 << 21
     tables = [("sum", "int32", 4, 1000), ("max", "float32", 4, 1000), ("prod", "float32", 4, 1000)]
-    tables += [("sum", "float32", width, 1000) for width in (1, 2, 3, 9, 16, 64)]
+    tables += [("sum", "float32", width, 1000) for width in (1, 2, 3, 9, 16, 32, 64)]
     tables += [
         (*kind, 1, 10_000) for kind in (("max", "float32"), ("sum", "int32"), ("sum", "float64"))
     ]
@@ -95,3 +96,25 @@ def awkward(size: int, peers: bool) -> Iterator[Cell]:
             f"gradient of squared_distance, 2000 × 2000 × {dimensions}",
             functools.partial(_distances, 2000, dimensions),
         )
+
+
+def ties(size: int, peers: bool) -> Iterator[Cell]:
+    """Results that bounds alone often cannot decide."""
+    n = 1 << 21
+
+    def deviation(shape: tuple[int, int], axis: int, constant: bool = False) -> Contest:
+        x = normal(shape, np.float64)
+        x = x[:, :1] + jnp.zeros_like(x) if constant else x
+        contest = _contest(lambda x: jr.std(x, axis), lambda x: jnp.std(x, axis), x)
+        return dataclasses.replace(contest, expected=np.zeros(len(x))) if constant else contest
+
+    def average(length: int) -> Contest:
+        x, weights = normal((n // length, length), np.float64), jnp.full(length, 0.1)
+        return _contest(*(lambda x, w, m=m: m.average(x, 1, w) for m in (jr, jnp)), x, weights)
+
+    yield "std of pairs in rows", functools.partial(deviation, (n // 2, 2), 1)
+    yield "std of pairs in columns", functools.partial(deviation, (2, n // 2), 0)
+    for length in (4, 8, 64, 4096):
+        shape = (n // length, length)
+        yield f"std of constant rows of {length}", functools.partial(deviation, shape, 1, True)
+        yield f"average of {length} equal weights", functools.partial(average, length)

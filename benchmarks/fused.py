@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import Cell, Contest, jitted, native
+from harness import Cell, Contest, jitted, reads
 from reductions import LAYOUTS, normal, place
 
 import jaxreduce as jr
@@ -95,7 +95,7 @@ def trees(size: int, peers: bool) -> Iterator[Cell]:
     def run() -> Contest:
         leaves = _leaves(size)
         contest = duel(lambda m, leaves: m.global_norm(leaves), leaves)
-        contest.contenders["read"] = native("plain_read", *leaves)
+        contest.contenders |= reads(*leaves)
         return contest
 
     def compile_it() -> Contest:

@@ -62,6 +62,12 @@ def native(function: str, *arrays: jax.Array) -> Callable[[], Any]:
     return lambda: [call(*arguments) for arguments in calls]
 
 
+def reads(*arrays: jax.Array) -> dict[str, Callable[[], Any]]:
+    """Contenders that only read. Of names that differ after a colon, the quickest counts."""
+    ways = ["plain_read", *["read_4_streams", "read_8_streams"] * (not ON_GPU)]
+    return {f"read:{way}": native(way, *arrays) for way in ways}
+
+
 def jitted(function: Callable[..., Any], *arguments: Any, **options: Any) -> Callable[[], Any]:
     compiled = jax.jit(function, **options)
     return lambda: jax.block_until_ready(compiled(*arguments))
@@ -109,4 +115,8 @@ def measure(cell: Cell, rounds: int) -> Timing:
     contest = prepare()
     (_, ours), *others = best_times(label, contest, rounds).items()
     label = f"{label}: {contest.note}" if contest.note else label
-    return Timing(label, contest.size, ours, {name: seconds / ours for name, seconds in others})
+    ratios: dict[str, float] = {}
+    for name, seconds in others:
+        rival = name.partition(":")[0]
+        ratios[rival] = min(ratios.get(rival, math.inf), seconds / ours)
+    return Timing(label, contest.size, ours, ratios)

@@ -8,10 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import HAS_TORCH, ON_GPU, Cell, Contest, jitted, native, with_torch
+from harness import HAS_TORCH, ON_GPU, Cell, Contest, jitted, native, reads, with_torch
 from jax import lax
 
 import jaxreduce as jr
+from jaxreduce import _cpu
 
 # The shape and the axis for n elements.
 LAYOUTS: dict[str, Callable[[int], tuple[tuple[int, ...], Any]]] = {
@@ -82,7 +83,7 @@ def contest(name: str, x: jax.Array, axis: Any, peers: bool) -> Contest:
     contenders = {
         "ours": jitted(lambda x: getattr(jr, name)(x, axis), x),
         "jax": jitted(lambda x: in_jax(x, axis), x),
-        "read": native("plain_read", x),
+        **reads(x),
     }
     host = np.asarray(x)
     if peers and HAS_TORCH and name in IN_TORCH:
@@ -124,7 +125,33 @@ def statistics(size: int, peers: bool) -> Iterator[Cell]:
 
 def dtypes(size: int, peers: bool) -> Iterator[Cell]:
     for dtype in (jnp.bfloat16, np.float64):
-        yield from grid(("sum", "logsumexp", "var"), LONG, dtype, size, peers)
+        yield from grid(("logsumexp", "var"), LONG, dtype, size, peers)
+
+
+def long_runs(size: int, peers: bool) -> Iterator[Cell]:
+    for dtype in (np.float32, np.float64, jnp.bfloat16):
+        yield from grid(("sum", "mean", "max", "l2_norm"), (*LONG, "mid", "nchw"), dtype, size, peers)
+
+
+def walks(size: int, peers: bool) -> Iterator[Cell]:
+    """Rows read as several streams, beside the same read as one."""
+
+    def prepare(dtype: str, layout: str) -> Contest:
+        shape, axis = place(layout, size, dtype)
+        found = contest("sum", normal(shape, dtype, 1), axis, False)
+
+        def run(streams: bool, ours: Callable[[], Any] = found.contenders["ours"]) -> Any:
+            before = _cpu.stream_rows(streams)
+            result = ours()
+            _cpu.stream_rows(before)
+            return result
+
+        found.contenders |= {"ours": lambda: run(True), "one stream": lambda: run(False)}
+        return found
+
+    for dtype in ("float32", "float64"):
+        for layout in ("full", "rows4096", "nchw"):
+            yield f"{dtype} sum {layout}", functools.partial(prepare, dtype, layout)
 
 
 def softmax_gradients(shape: Sequence[int], dtype: Any) -> jax.Array:
@@ -147,7 +174,7 @@ def exactness(size: int, peers: bool) -> Iterator[Cell]:
         contenders = {
             "ours": jitted(lambda x: jr.sum(x, axis), x),
             "exact=False": jitted(lambda x: jr.sum(x, axis, exact=False), x),
-            "read": native("plain_read", x),
+            **reads(x),
         }
         total = jnp.sum(x, axis, np.float64)
         return Contest(

@@ -24,6 +24,8 @@ SUITES = {
     suite.__name__: suite
     for suite in (
         reductions.core,
+        reductions.long_runs,
+        reductions.walks,
         reductions.statistics,
         reductions.dtypes,
         reductions.exactness,
@@ -31,6 +33,7 @@ SUITES = {
         eager.eager,
         reductions.scaling,
         awkward.awkward,
+        awkward.ties,
         sweep.sweep,
         fused.fused,
         fused.masked,
@@ -43,6 +46,7 @@ SUITES = {
         sharded.sharded,
         products.products,
         models.models,
+        streams.accumulators,
         streams.streams,
         analysis.cumsum,
         analysis.quantiles,
@@ -50,7 +54,7 @@ SUITES = {
         analysis.weighted_means,
     )
 }
-FIXED_SIZES = ("small", "eager", "awkward", "sharded", "products", "streams", "models")
+FIXED_SIZES = ("small", "eager", "awkward", "ties", "sharded", "products", "streams", "models")
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Accumulators, map_reduce, and what it costs for a result not to depend on the order."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from harness import Cell, Contest, jitted
 from jax import Array, lax
-from reductions import normal
+from reductions import LONG, normal, place
 
 import jaxreduce as jr
 
@@ -23,14 +24,24 @@ def _in_place(update: Callable[..., Any], state: Any, *arguments: Array) -> Call
     return run
 
 
-def _chunks(shape: tuple[int, ...], axis: int) -> Contest:
-    x = normal(shape, np.float32)
-    empty = jr.Accumulator.zeros_like(x.sum(axis))
+def _chunk(op: str, dtype: str, gaps: bool, shape: tuple[int, ...], axis: int) -> Contest:
+    x = normal(shape, dtype)
+    x = jnp.where(x > 2.33, jnp.nan, x) if gaps else x
+    empty = jr.Accumulator.zeros_like(x.sum(axis), op)
     contenders = {
         "ours": jitted(lambda acc, x: acc.add(x, axis), empty, x),
-        "rival": jitted(lambda x: jr.sum(x, axis), x),
+        "function": jitted(lambda x: getattr(jr, op)(x, axis), x),
+        "jax": jitted(lambda x: getattr(jnp, op)(x, axis), x),
     }
     return Contest(x.nbytes, contenders, None, 0)
+
+
+def accumulators(size: int, peers: bool) -> Iterator[Cell]:
+    """`Accumulator.add`, beside the function that gives the same result."""
+    kinds = itertools.product(("sum", "var"), ("float32", "float64"), (False, True), LONG)
+    for op, dtype, gaps, layout in kinds:
+        label = f"{dtype} {op}{' with NaN' * gaps} {layout}"
+        yield label, functools.partial(_chunk, op, dtype, gaps, *place(layout, size, dtype))
 
 
 def _single_terms() -> Contest:
@@ -62,11 +73,6 @@ def _pair_energy(xs: Any, row: Any) -> Array:
 
 
 def streams(size: int, peers: bool) -> Iterator[Cell]:
-    for shape, axis in (((1 << 22,), 0), ((1024, 4096), 1), ((4096, 1024), 0)):
-        yield (
-            f"add {shape} along axis {axis}, against jr.sum",
-            functools.partial(_chunks, shape, axis),
-        )
     yield "add a term to 4M outputs, against updating their bytes", _single_terms
     points = [(1 << 24,)]
     cases = {

@@ -31,12 +31,17 @@ MANY_AXES = {
 DATA = ("normal", "normal", "normal", "NaN", "zeros", "ties", "cancelling")
 # The tests force several blocks on map_reduce.
 OURS = {"map_reduce": lambda xs: jr.map_reduce(lambda row: row, xs)}
+
+
+def _float_norm(x: jax.Array, **options: Any) -> jax.Array:
+    """For integers, JAX truncates 1 / ord to 0, and so gives 1 without reading them."""
+    return jnp.linalg.vector_norm(x.astype(inexact_of(x.dtype)), **options)
+
+
 TWINS: dict[str, Callable[..., Any]] = {
     "segment_prod": jax.ops.segment_prod,
-    # For integers, JAX truncates 1 / ord to 0, and so gives 1 without reading them.
-    "vector_norm": lambda x, **options: jnp.linalg.vector_norm(
-        x.astype(inexact_of(x.dtype)), **options
-    ),
+    "vector_norm": _float_norm,
+    "l3_norm": lambda x, axis: _float_norm(x, axis=axis, ord=3),
 }
 
 

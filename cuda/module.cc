@@ -50,12 +50,12 @@ class Backend {
   const Registry& registry() const { return cuda::registry(); }
 
   void run(const Problem& problem, const ReducerInfo& reducer) const {
+    require(!problem.reads_twice, "this reduction makes its own first read on the CPU alone");
     cuda::run(problem, static_cast<const Kernel&>(reducer), scratch_, current_tuning(), stream_);
   }
 
   void run(const SegmentProblem& problem, const ReducerInfo& reducer) const {
-    require(reducer.operands == 1 || problem.columns.options.complex == Complex::kAsPair,
-            "this reduction has a segment form on the CPU alone");
+    require(!problem.columns.reads_twice, "this reduction has a segment form on the CPU alone");
     run_segments(problem, static_cast<const Kernel&>(reducer), scratch_, current_tuning(), stream_);
   }
 

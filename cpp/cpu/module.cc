@@ -6,6 +6,7 @@
 #include <array>
 
 #include "cpu/dense/driver.h"
+#include "cpu/dense/tuning.h"
 #include "cpu/matmul/driver.h"
 #include "cpu/runtime/counters.h"
 #include "cpu/runtime/dispatch.h"
@@ -105,11 +106,14 @@ NB_MODULE(_cpu, module) {
   module.def("available_instruction_sets", available_instruction_sets);
   module.def("use_instruction_set", use_instruction_set);
   module.def("instruction_set", [] { return instruction_set().name; });
+  module.def("stream_rows", [](bool wanted) { return streams_rows.exchange(wanted); });
   module.def("counters", [] {
     nb::dict totals;
     totals["calls"] = counters.calls.load();
     totals["tasks"] = counters.tasks.load();
     totals["redone"] = counters.redone.load();
+    totals["retried"] = counters.retried.load();
+    totals["streamed"] = counters.streamed.load();
     totals["tables"] = counters.tables.load();
     totals["tiles"] = counters.tiles.load();
     totals["compensated"] = counters.compensated.load();

@@ -131,7 +131,9 @@ size_t read_operands(const Call& call, const ReducerInfo& reducer, Problem& prob
   read_first(first, reducer, problem);
 
   std::optional<Buffer> second, mask;
-  if (reducer.operands == 2 && mode != Complex::kAsPair) {
+  problem.reads_twice = reducer.first_read && mode != Complex::kAsPair && problem.stage == Stage::kWhole &&
+                           call.arg_count == (call.flags & kHasMask ? 2 : 1);
+  if (reducer.operands == 2 && mode != Complex::kAsPair && !problem.reads_twice) {
     second = argument(call.args, next++);
     require(second->complex == first.complex, "both operands must be real, or both complex");
     problem.operands[kSecond] = read_terms(*second, reducer, problem.options);
@@ -316,8 +318,8 @@ const ReducerInfo& decode_segments(const Call& call, Stage stage, const Registry
   const Buffer first = result(call.rets, 0);
   const bool pair = columns.options.complex == Complex::kAsPair;
   const bool partial = stage == Stage::kPartial;
-  const bool reads_twice = reducer.first_read && !partial && call.arg_count == 2;
-  require((pair || reducer.operands == 1 || reads_twice) &&
+  columns.reads_twice = reducer.first_read && !pair && !partial && call.arg_count == 2;
+  require((pair || reducer.operands == 1 || columns.reads_twice) &&
               !(data.complex && columns.options.complex == Complex::kBothParts) &&
               !reducer.positional,
           "this reduction has no segment form");

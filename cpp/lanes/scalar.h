@@ -93,18 +93,25 @@ JR_INLINE void order_by_magnitude(double a, double b, double& large, double& sma
 #if defined(__CUDA_ARCH__) || defined(JR_EMULATED_CUDA)
 JR_INLINE float add_up(float a, float b) { return __fadd_ru(a, b); }
 JR_INLINE double add_up(double a, double b) { return __dadd_ru(a, b); }
+JR_INLINE float fused_up(float a, float b, float c) { return __fmaf_ru(a, b, c); }
 JR_INLINE double fused_up(double a, double b, double c) { return __fma_ru(a, b, c); }
 #else
 template <Number T>
 JR_INLINE T add_up(T a, T b) {
   return a + b;
 }
-JR_INLINE double fused_up(double a, double b, double c) { return fma(a, b, c); }
+template <Number T>
+JR_INLINE T fused_up(T a, T b, T c) {
+  return fused(a, b, c);
+}
 #endif
 template <Number T>
 JR_INLINE T subtract_up(T a, T b) {
   return add_up(a, -b);
 }
-JR_INLINE double multiply_add_up(double a, double b, double c) { return fused_up(a, b, c); }
+template <Number T>
+JR_INLINE T multiply_add_up(T a, T b, T c) {
+  return fused_up(a, b, c);
+}
 
 }  // namespace jaxreduce::inline JR_TARGET

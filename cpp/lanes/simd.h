@@ -124,16 +124,14 @@ JR_INLINE Vec<To> cast(Vec<From> x) {
   }
 }
 
-JR_INLINE Vec<float> load_bfloat16(const char* from) JR_BY_PART(
-    Vec<float>,
-    native::Register<float>(native::Register<uint32_t>(native::load_small<uint16_t>(from)) << 16))
-
 // cast<double>(Vec<float>::load(from)), without the shuffle that splits a register.
 JR_INLINE Vec<double> load_as_doubles(const char* from)
     JR_BY_PART(Vec<double>,
                (native::widen<double, float>(native::load_half<float>(from + p * kLanes * 2))))
 
 #if JR_VECTOR_BYTES == 64
+JR_INLINE Vec<uint64_t> to_integers(Vec<float> x) JR_BY_PART(
+    Vec<uint64_t>, native::Register<uint64_t>(_mm512_cvtps_epi64(native::half<float>(x.part[0], p))))
 JR_INLINE Vec<double> exponent_of(Vec<double> x)
     JR_BY_PART(Vec<double>, _mm512_getexp_pd(x.part[p]))
 JR_INLINE Vec<double> mantissa_of(Vec<double> x)
@@ -158,6 +156,8 @@ JR_INLINE Vec<float> subtract_up(Vec<float> a, Vec<float> b)
     JR_BY_PART(Vec<float>, _mm512_sub_round_ps(a.part[p], b.part[p], kUpward))
 JR_INLINE Vec<double> subtract_up(Vec<double> a, Vec<double> b)
     JR_BY_PART(Vec<double>, _mm512_sub_round_pd(a.part[p], b.part[p], kUpward))
+JR_INLINE Vec<float> fused_up(Vec<float> a, Vec<float> b, Vec<float> c)
+    JR_BY_PART(Vec<float>, _mm512_fmadd_round_ps(a.part[p], b.part[p], c.part[p], kUpward))
 JR_INLINE Vec<double> fused_up(Vec<double> a, Vec<double> b, Vec<double> c)
     JR_BY_PART(Vec<double>, _mm512_fmadd_round_pd(a.part[p], b.part[p], c.part[p], kUpward))
 #else
@@ -173,12 +173,14 @@ template <class T>
 JR_INLINE Vec<T> subtract_up(Vec<T> a, Vec<T> b) {
   return a - b;
 }
-JR_INLINE Vec<double> fused_up(Vec<double> a, Vec<double> b, Vec<double> c) {
+template <class T>
+JR_INLINE Vec<T> fused_up(Vec<T> a, Vec<T> b, Vec<T> c) {
   return fused(a, b, c);
 }
 #endif
 
-JR_INLINE Vec<double> multiply_add_up(Vec<double> a, Vec<double> b, Vec<double> c) {
+template <class T>
+JR_INLINE Vec<T> multiply_add_up(Vec<T> a, Vec<T> b, Vec<T> c) {
   return native::kHasFma ? fused_up(a, b, c) : a * b + c;
 }
 

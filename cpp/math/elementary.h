@@ -41,13 +41,14 @@ struct Exponential {
   JR_INLINE V value() const { return multiply_add(excess, power(), power()); }
 };
 
-// e^(x + correction), for |x| up to a few thousand and a correction of a few of its ulps.
-template <class V>
+// 2^kDoublings e^(x + correction), for |x| up to a few thousand and a correction of a few ulps.
+template <int kDoublings = 0, class V>
 JR_INLINE Exponential<V> exponential(V x, V correction) {
   using T = ElementOf<V>;
   using L = Logarithms<T>;
-  const V shifted_k = multiply_add(x, V(L::kLog2E), V(Exponential<V>::kShift));
-  const V k = shifted_k - Exponential<V>::kShift;
+  constexpr T kShift = Exponential<V>::kShift + kDoublings;
+  const V shifted_k = multiply_add(x, V(L::kLog2E), V(kShift));
+  const V k = shifted_k - kShift;
   const V r = multiply_add(k, V(-L::kLn2Head), x) + multiply_add(k, V(-L::kLn2Tail), correction);
   // Interpolates (e^r - 1 - r) / r^2 at the Chebyshev points of |r| <= ln(2) / 2.
   V curve;

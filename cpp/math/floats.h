@@ -89,6 +89,12 @@ JR_INLINE F64 scale_by_exponent(F64 x, F64 k) {
   return x * exp2_of_shifted(half) * exp2_of_shifted(k - (half - kMagic) + kMagic);
 }
 
+// For x from 0 to 2^52. Ties go to the even integer.
+template <class V>
+JR_INLINE U64 nearest_integer(V x) {
+  return bits_of(cast<double>(x) + 0x1p52) - bits_of(0x1p52);
+}
+
 template <class V>
 struct Split {
   V mantissa;  // signed, of magnitude in [1, 2)
@@ -117,6 +123,7 @@ JR_INLINE Split<V> split_unless_subnormal(V x) {
 }
 
 #if defined(JR_VECTOR_BYTES) && JR_VECTOR_BYTES == 64
+JR_INLINE U64 nearest_integer(F32 x) { return to_integers(x); }
 JR_INLINE Split<F64> split_any(F64 x) { return {mantissa_of(x), exponent_of(x)}; }
 JR_INLINE Split<F64> split_unless_subnormal(F64 x) { return split_any(x); }
 #endif

@@ -3,6 +3,7 @@
 
 #include "reducers/bounded_sum.h"
 #include "reducers/long_results.h"
+#include "reducers/term_range.h"
 
 namespace jaxreduce::inline JR_TARGET {
 
@@ -97,9 +98,13 @@ struct FixedAverage : WeightedSums<T, FixedSum> {
 };
 
 template <class T>
+struct EvenAverage;
+
+template <class T>
 struct ExactAverage : WeightedSums<T, ExactSum> {
   using State = typename ExactAverage::State;
   using SlowPath = FixedAverage<T>;
+  using SecondTry = EvenAverage<T>;
 
   JR_INLINE static void merge(State& state, const State& other) {
     ExactAverage::Products::merge(state.products, other.products);
@@ -118,6 +123,11 @@ struct ExactAverage : WeightedSums<T, ExactSum> {
     if (!all_of(mean.certain | known)) mean = round_closely(top, bottom, options.format);
     const Finished<T, 2> result{{select(known, Lanes<T>(Float<T>::kNan), mean.value)},
                                 MaskOf<T>(mean.certain | known)};
+    return with_weight(result, state, options, live_lanes);
+  }
+
+  JR_INLINE static Finished<T, 2> with_weight(const Finished<T, 2>& result, const State& state,
+                                              const Options& options, int live_lanes) {
     if (options.results == 1) return result;
     const auto weight = ExactAverage::Weights::finish(state.weights, options, live_lanes);
     return {{result.values[0], weight.values[0]}, MaskOf<T>(result.decided & weight.decided)};
@@ -144,6 +154,52 @@ struct ExactAverage : WeightedSums<T, ExactSum> {
     } else {
       return Rounded<T>(F64(0), F64(0) != 0.0);
     }
+  }
+};
+
+// With equal weights it is the plain mean. That of a few terms is often a tie, which their own sum
+// shows, and bounds on their products do not.
+template <class T>
+struct EvenAverage : ExactAverage<T> {
+  using Weighted = ExactAverage<T>;
+  using Plain = ExactSum<Value<T>>;
+  using SecondTry = void;
+
+  struct State {
+    typename Weighted::State weighted;
+    typename Plain::State plain;
+    TermRange<T> weights;
+  };
+
+  JR_INLINE static State identity() { return {{}, {}, TermRange<T>::none()}; }
+
+  template <class Block>
+  JR_INLINE static void fold(State& state, const Block& block, const Options& options) {
+    Weighted::fold(state.weighted, block, options);
+    Plain::fold(state.plain, block, {.divide = true});
+    state.weights.fold(block, kSecond);
+  }
+
+  JR_INLINE static void merge(State& state, const State& other) {
+    Weighted::merge(state.weighted, other.weighted);
+    Plain::merge(state.plain, other.plain);
+    state.weights.merge(other.weights);
+  }
+
+  JR_INLINE static Finished<T, 2> finish(const State& state, const Options& options,
+                                         int live_lanes) {
+    const auto [least, greatest] = state.weights;
+    const auto mean =
+        Plain::finish(state.plain, {.divide = true, .format = options.format}, live_lanes);
+    const MaskOf<T> even = mask_for<T>((least == greatest) & (least != 0.0) &
+                                  is_finite(state.weighted.weights.sum.ball().head)) &
+                      mean.decided;
+    Finished<T, 2> result{{mean.values[0]}, even};
+    if (!all_of(even)) {
+      result = Weighted::finish(state.weighted, {.format = options.format}, live_lanes);
+      result = {{select(even, mean.values[0], result.values[0])}, MaskOf<T>(even | result.decided)};
+    }
+    return Weighted::with_weight(result, state.weighted, options, live_lanes);
   }
 };
 

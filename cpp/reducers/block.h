@@ -21,13 +21,12 @@ struct BlockReading {
     return cast<double>(get(i, fill, role));
   }
 
-  JR_INLINE Lanes<T> any_term() const {
+  JR_INLINE Lanes<T> any_term(Lanes<T> fill, int role = kFirst) const {
     if constexpr (Block::kGuarded) {
-      Lanes<T> term(0);
-      self().peek_each([&](int i) JR_LAMBDA { term = get(i, term); });
-      return term;
+      self().peek_each([&](int i) JR_LAMBDA { fill = get(i, fill, role); });
+      return fill;
     } else {
-      return self().raw(0);
+      return self().raw(0, role);
     }
   }
 
@@ -80,6 +79,9 @@ struct ArrayBlock : BlockReading<ArrayBlock<T>, T> {
 
   template <class Visit>
   JR_INLINE void visit_each(Visit visit) const {
+#ifdef JR_VECTOR_BYTES
+#pragma GCC unroll 2
+#endif
     for (int i = 0; i < count; ++i) {
 #ifdef JR_VECTOR_BYTES
       for (size_t line = 0; line < sizeof second; line += 64)

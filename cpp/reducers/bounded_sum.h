@@ -76,12 +76,11 @@ struct ExactSum : ExactReducer<Term> {
   JR_INLINE static State identity() { return {}; }
 
   template <class Block>
-  JR_INLINE static void fold(State& state, const Block& block,
-                             [[maybe_unused]] const Options& options) {
-    if constexpr (std::is_same_v<Term, Value<float>>) {
+  JR_INLINE static void fold(State& state, const Block& block, const Options& options) {
+    if constexpr (std::is_same_v<Term, Value<float>> || std::is_same_v<Term, Square<float>>) {
       if (block.size() > 1 && options.format.precision <= 11) return fold_coarsely(state, block);
     }
-    state.count = state.count + block.for_each([&](int i) JR_LAMBDA {
+    const F64 count = block.for_each([&](int i) JR_LAMBDA {
       const Parts term = Term::read(block, i);
       if constexpr (Term::kForm == Form::kProduct) {
         state.sum.add_product(term.a, term.b);
@@ -90,6 +89,8 @@ struct ExactSum : ExactReducer<Term> {
         if constexpr (Term::kForm == Form::kSum) state.sum.add(term.b);
       }
     });
+    // In a table of segments, every word that is touched costs a store.
+    if (options.divide) state.count = state.count + count;
     count_specials(state, block);
   }
 
@@ -150,8 +151,13 @@ struct ExactSum : ExactReducer<Term> {
       F32 upper(0), negated(0);
       state.count = state.count + run.for_each([&](int i) JR_LAMBDA {
         const F32 x = run.get(i, 0);
-        upper = add_up(upper, x);
-        negated = subtract_up(negated, x);
+        if constexpr (Term::kForm == Form::kProduct) {
+          upper = multiply_add_up(x, x, upper);
+          negated = multiply_add_up(-x, x, negated);
+        } else {
+          upper = add_up(upper, x);
+          negated = subtract_up(negated, x);
+        }
       });
       state.sum.merge({cast<double>(upper), cast<double>(negated)});
     });

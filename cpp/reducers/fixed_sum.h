@@ -2,7 +2,7 @@
 #pragma once
 
 #include "math/fixed_point.h"
-#include "reducers/terms.h"
+#include "reducers/condense.h"
 
 namespace jaxreduce::inline JR_TARGET {
 
@@ -17,6 +17,15 @@ struct ExactReducer : Reducer<typename Term::Input, double, ExactOutput<Term>> {
   static constexpr const char* kOutputNames = Term::kHasUnit ? "value scaled unit" : "value";
 };
 
+// Adds a term that is infinite or NaN to `special`, and gives 0 in its place.
+template <Form kForm>
+JR_INLINE Parts take_specials(const Parts& term, F64& special) {
+  constexpr bool kProduct = kForm == Form::kProduct;
+  const auto ordinary = kProduct ? is_finite(term.a) & is_finite(term.b) : is_finite(term.a);
+  special = select(ordinary, special, special + (kProduct ? term.a * term.b : term.a));
+  return {select(ordinary, term.a, 0.0), select(ordinary, term.b, 0.0)};
+}
+
 // The state of the slow path. Terms of one range share its code, which is long.
 template <int kLowest, int kHighest>
 struct FixedTotal {
@@ -27,9 +36,7 @@ struct FixedTotal {
   template <Form kForm, bool kNarrow>
   JR_OUTLINE void add(const Parts& term) {
     constexpr bool kProduct = kForm == Form::kProduct;
-    const auto ordinary = is_finite(term.a) & is_finite(term.b);
-    special = select(ordinary, special, special + (kProduct ? term.a * term.b : term.a));
-    const F64 a = select(ordinary, term.a, 0.0), b = select(ordinary, term.b, 0.0);
+    const auto [a, b] = take_specials<kForm>(term, special);
     if constexpr (kProduct && !kNarrow) {
       finite.add_product(a, b);
     } else {
@@ -74,7 +81,7 @@ struct FixedSum : ExactReducer<Term> {
   JR_INLINE static void fold(State& state, const Block& block, const Options&) {
     state.finite.reserve(kDoublesPerTerm * block.size());
     if constexpr (kLanes > 1) {
-      if (fold_in_slices(state, block)) return;
+      if (fold_condensed(state, block) || fold_in_slices(state, block)) return;
     }
     state.count = state.count + block.for_each([&](int i) JR_LAMBDA {
       state.template add<Term::kForm, Term::kNarrow>(Term::read(block, i));
@@ -104,13 +111,45 @@ struct FixedSum : ExactReducer<Term> {
   static constexpr int kDoublesPerTerm =
       Term::kForm == Form::kSum || (kProduct && !Term::kNarrow) ? 2 : 1;
 
-  // The quicker way on vectors, unless the block holds a term that doubles cannot slice.
+  JR_INLINE static void add_slices(State& state, F64* terms, int count, F64 bound) {
+    double largest = 0;
+    for (int at = 0; at < kLanes; ++at) largest = greater_of(lane(bound, at), largest);
+    state.finite.add_slices(terms, count, largest);
+  }
+
+  // The quickest way on vectors.
+  template <class Block>
+  JR_INLINE static bool fold_condensed(State& state, const Block& block) {
+    if constexpr (Term::kForm == Form::kSum || Term::kOperands > 1) {
+      return false;
+    } else {
+      using V = Lanes<typename Term::Input>;
+      const auto add = [&](const Condenser<Term>& condenser, auto read) JR_LAMBDA {
+        if (!condenser.is_exact()) return false;
+        F64 doubles[Condenser<Term>::kDoubles];
+        state.count = state.count + condenser.run(block, read, doubles);
+        add_slices(state, doubles, Condenser<Term>::kDoubles, condenser.total());
+        return true;
+      };
+      if (block.size() <= 4) return false;
+      const Condenser<Term> all(block, Unchanged{});
+      if (all_of(is_finite(all.total())))
+        return add(all, [&](int i) JR_LAMBDA { return Term::read(block, i); });
+      F64 special = state.special;
+      const bool done = add({block, [](V x) JR_LAMBDA { return select(is_finite(x), x, V(0)); }},
+                            [&](int i) JR_LAMBDA { return take_specials<Term::kForm>(Term::read(block, i), special); });
+      state.special = special;
+      return done;
+    }
+  }
+
+  // The next quickest, unless the block holds a term that doubles cannot slice.
   template <class Block>
   JR_INLINE static bool fold_in_slices(State& state, const Block& block) {
     F64 terms[kDoublesPerTerm * kMaxBlock];
-    F64 total(0);  // of the magnitudes: it bounds each of them, and keeps NaN
+    F64 total(0), special = state.special;  // the total of the magnitudes bounds each of them
     const F64 count = block.for_each([&](int i) JR_LAMBDA {
-      const auto [a, b] = Term::read(block, i);
+      const auto [a, b] = take_specials<Term::kForm>(Term::read(block, i), special);
       const F64 head = kProduct ? a * b : a;
       terms[i] = head;
       total = total + magnitude(head);
@@ -124,10 +163,9 @@ struct FixedSum : ExactReducer<Term> {
       }
     });
     if (!all_of(total < 0x1p900)) return false;
-    double largest = 0;
-    for (int at = 0; at < kLanes; ++at) largest = greater_of(lane(total, at), largest);
-    state.finite.add_slices(terms, kDoublesPerTerm * block.size(), largest);
+    add_slices(state, terms, kDoublesPerTerm * block.size(), total);
     state.count = state.count + count;
+    state.special = special;
     return true;
   }
 };

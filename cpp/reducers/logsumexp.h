@@ -47,6 +47,13 @@ struct TopTwo : Reducer<T> {
   }
 };
 
+// min(x, top) - top, exactly. That is not positive, so its lower operand is the larger one.
+template <class V>
+JR_INLINE DoubleWord<V> drop_below(V x, V top) {
+  const V size = magnitude(top);
+  return fast_two_sum(lesser_of(x, -size), greater_of(lesser_of(x, top), -top));
+}
+
 // The second operand is the runner-up. The outputs are those of ScaledExponentials.
 template <class T>
 struct ExponentialSum : Reducer<T, double> {
@@ -71,22 +78,21 @@ struct ExponentialSum : Reducer<T, double> {
   JR_INLINE static void fold(State& state, const Block& block, const Options&) {
     constexpr T kNothing = -Float<T>::kInfinity;
     constexpr T kOffGrid = kFractions == 1 ? -40 : -75;
-    [[maybe_unused]] constexpr double kCoarse = 2,
-                                      kFine = 0x1.8p-50;  // their last places are the two grids
-    V peak(kNothing), runner_up(kNothing);
+    const V runner_up = block.any_term(kNothing, kSecond);
+    const V shift = greater_of(runner_up, V(-Float<T>::kLargest));
+    V peak(kNothing);
     block.for_each([&](int i) JR_LAMBDA {
       const V x = block.get(i, kNothing);
       peak = greater_of(x, peak);
-      runner_up = block.get(i, runner_up, kSecond);
-      const V shift = greater_of(runner_up, V(-Float<T>::kLargest));
-      const DoubleWord<V> drop = two_sum(lesser_of(x, shift), -shift);
-      const V power = exponential(drop.head, drop.tail).value();
-      const F64 term = cast<double>(select(drop.head > kOffGrid, power, V(0)));
-      const F64 coarse = term + kCoarse;
-      state.digits[1] = state.digits[1] + (bits_of(coarse) - bits_of(kCoarse));
-      if constexpr (kFractions == 2)
-        state.digits[2] =
-            state.digits[2] + (bits_of((term - (coarse - kCoarse)) + kFine) - bits_of(kFine));
+      const DoubleWord<V> drop = drop_below(x, shift);
+      const V power = exponential<kBits>(drop.head, drop.tail).value();
+      const V term = select(drop.head > kOffGrid, power, V(0));
+      state.digits[1] = state.digits[1] + nearest_integer(term);
+      if constexpr (kFractions == 2) {
+        constexpr double kFine = 3;  // its last place is that of the second digit
+        const F64 rest = term - ((term + 0x1p52) - 0x1p52);
+        state.digits[2] = state.digits[2] + (bits_of(rest + kFine) - bits_of(kFine));
+      }
     });
     merge(state, {cast<double>(peak), cast<double>(runner_up), {}});
   }

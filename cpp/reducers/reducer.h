@@ -32,8 +32,8 @@ concept IsBlock = requires(const Block& block, AnyVisitor f, int i, int role, La
   { block.raw(i, role) } -> std::same_as<Lanes<T>>;
   { block.get(i, fill, role) } -> std::same_as<Lanes<T>>;
   { block.wide(i, fill, role) } -> std::same_as<F64>;
-  // A valid term, or 0 where there is none.
-  { block.any_term() } -> std::same_as<Lanes<T>>;
+  // A valid term, or `fill` where there is none.
+  { block.any_term(fill, role) } -> std::same_as<Lanes<T>>;
   // Where each lane's term i stands among the terms of its output.
   { block.position(I64()) } -> std::same_as<I64>;
 };
@@ -52,6 +52,9 @@ struct Reducer {
   using Word = WordType;
   using Output = OutputType;
   using SlowPath = void;
+  // A reducer with a larger state, which settles some ties that would need the slow path. The CPU
+  // tries it on undecided outputs. Its states are never exchanged, so their size is free.
+  using SecondTry = void;
   // A reducer whose first output, for the same terms, is the second operand of this one.
   using FirstRead = void;
 

@@ -30,7 +30,7 @@ struct NarrowVariance : Reducer<float, double> {
     const auto started = state.count > 0.0;
     if (any_of(started)) move_center(state, rough_mean(state));
     if (!all_of(started)) {
-      const F64 first = cast<double>(block.any_term());
+      const F64 first = cast<double>(block.any_term(0));
       state.center = select(started, state.center, select(is_finite(first), first, 0.0));
     }
     const F32 center = cast<float>(state.center);  // exact: centers are floats

@@ -7,6 +7,7 @@
 
 #include "reducers/bounded_sum.h"
 #include "reducers/long_results.h"
+#include "reducers/term_range.h"
 
 namespace jaxreduce::inline JR_TARGET {
 
@@ -124,10 +125,13 @@ struct FixedVariance : VarianceReducer<T> {
   }
 };
 
+struct VarianceWithRange;
+
 template <class T, bool kOfIntegers = false>
 struct ExactVariance : VarianceReducer<T> {
   using Sum = ExactSum<Value<T>>;
   using SlowPath = FixedVariance<T>;
+  using SecondTry = std::conditional_t<sizeof(T) == 8, VarianceWithRange, void>;
   static constexpr bool kRoundsUp = true;
   static constexpr bool kNarrow = sizeof(T) == 4;
   static constexpr int kMinBlock = 16;
@@ -167,6 +171,17 @@ struct ExactVariance : VarianceReducer<T> {
   JR_INLINE static Finished<T, 6> finish(const State& state, const Options& options,
                                          int live_lanes) {
     const F64 n = state.terms.count, degrees = degrees_of_freedom(n, options);
+    return complete(state, options, live_lanes, round(state, degrees, options));
+  }
+
+ protected:
+  struct Attempt {
+    Rounded<T> result;
+    MaskOf<T> is_trivial;  // it is 0 or NaN
+  };
+
+  JR_INLINE static Attempt round(const State& state, F64 degrees, const Options& options) {
+    const F64 n = state.terms.count;
     const Ball sum = state.terms.sum.ball();
     const auto [squared_spread, is_zero] = spread_of<!kNarrow>(sum, state.squares, n);
     // A float's bounds show an infinite term, and a double's count does.
@@ -177,8 +192,16 @@ struct ExactVariance : VarianceReducer<T> {
       if (!all_of(certain | known)) settle_ties(state, degrees, options, value, certain);
     }
     value = select(known, cast<T>(select(defined, F64(0), kNan)), value);
+    return {Rounded<T>(value, certain | known), known};
+  }
+
+  // Adds the other outputs.
+  JR_INLINE static Finished<T, 6> complete(const State& state, const Options& options,
+                                           int live_lanes, const Attempt& attempt) {
+    const auto [value, certain] = attempt.result;
+    const F64 n = state.terms.count, degrees = degrees_of_freedom(n, options);
     const auto sized =
-        with_unit_of_one<T>(value, certain | known, known, options, options.results > 4);
+        with_unit_of_one<T>(value, certain, attempt.is_trivial, options, options.results > 4);
     Finished<T, 6> result{{value}, sized.decided};
     if (options.results == 1) return result;
 
@@ -192,7 +215,7 @@ struct ExactVariance : VarianceReducer<T> {
     const F64 center = cast<double>(mean.values[0]);
     const F64 grid = ExactVariance::residual_grid(cast<double>(value), center, options);
     if (!any_of(grid > 0.0)) return result;
-    const auto [residual, settled] = round_residual(sum, n, center, grid);
+    const auto [residual, settled] = round_residual(state.terms.sum.ball(), n, center, grid);
     result.values[3] = cast<T>(select(grid > 0.0, residual, 0.0));
     result.decided = result.decided & mask_for<T>(settled | (grid == 0.0));
     return result;
@@ -280,6 +303,48 @@ struct ExactVariance : VarianceReducer<T> {
     const F64 top = (residual + slack) + magic;
     return Rounded<double>(
         top - magic, (top == (residual - slack) + magic) & is_finite(top) & (grid > 0x1p-900));
+  }
+};
+
+// Bounds on the squares of doubles cannot show that terms are equal, nor that the deviation of a
+// pair is a tie, as it often is. The least and the greatest term show both.
+struct VarianceWithRange : ExactVariance<double> {
+  using SecondTry = void;
+
+  struct State {
+    ExactVariance::State sums;
+    TermRange<double> range;
+  };
+
+  JR_INLINE static State identity() { return {{}, TermRange<double>::none()}; }
+
+  template <class Block>
+  JR_INLINE static void fold(State& state, const Block& block, const Options& options) {
+    ExactVariance::fold(state.sums, block, options);
+    state.range.fold(block, kFirst);
+  }
+
+  JR_INLINE static void merge(State& state, const State& other) {
+    ExactVariance::merge(state.sums, other.sums);
+    state.range.merge(other.range);
+  }
+
+  JR_INLINE static Finished<double, 6> finish(const State& state, const Options& options,
+                                              int live_lanes) {
+    const F64 n = state.sums.terms.count, degrees = degrees_of_freedom(n, options);
+    const F64 width = state.range.greatest - state.range.least;
+    const MaskOf<double> is_constant = (width == 0.0) & (degrees > 0.0);
+    const bool halves = options.root && options.format.precision == 53;
+    const auto is_pair = (n == (halves ? 2 : kNan)) & (degrees == 2.0) & (width > 0x1p-1000);
+    const auto shown = is_constant | (is_pair & is_finite(width));
+    Attempt attempt{Rounded<double>(magnitude(width) * 0.5, shown), is_constant};
+    if (!all_of(shown)) {
+      const auto [result, is_trivial] = round(state.sums, degrees, options);
+      attempt = {Rounded<double>(select(shown, attempt.result.value, result.value),
+                                 shown | result.certain),
+                 MaskOf<double>(is_constant | is_trivial)};
+    }
+    return complete(state.sums, options, live_lanes, attempt);
   }
 };
 

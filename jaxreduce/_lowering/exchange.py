@@ -38,8 +38,8 @@ def reduce(
     """`split` has the mesh axes of each reduced dimension, and `sizes` is the unsplit shape."""
     names = (*call.devices, *(name for entry in split.values() for name in entry))
     alone = math.prod(map(lax.axis_size, names)) == 1
-    # Only the CPU's kernel for segments does both reads itself, and only of rows that it holds.
-    if call.kernel.first_read and not (call.segments is not None and alone and platform == "cpu"):
+    # The CPU does both reads in one call, if it holds all the terms.
+    if call.kernel.first_read and not (alone and platform == "cpu"):
         first = call._replace(kernel=call.kernel.first_read)
         first = first.giving(**{first.kernel.outputs[0]: first.kernel.term_dtype})
         call, operands = _second_read(

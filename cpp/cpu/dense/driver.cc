@@ -14,6 +14,9 @@ namespace jaxreduce::cpu {
 
 namespace {
 
+// What stays in the second-level cache from one read to the next.
+constexpr int64_t kBlockBytes = 256 << 10;
+
 class Driver {
  public:
   Driver(const Problem& problem, const Kernel& kernel, const Staging& staging)
@@ -28,9 +31,10 @@ class Driver {
     const Schedule schedule =
         choose_schedule(layout_, tiles.count(), outputs.size(),
                         size_of(problem_.operands[kFirst].dtype), pitch * kernel_.state_bytes);
+    if (layout_.streams > 1) ++counters.streamed;
     if (schedule.splits > 1) {
       for (const Range& range : run_split(tiles, schedule, pitch, threads)) {
-        slow_path().run(range, threads);
+        next_try().run(range, threads);
       }
       return;
     }
@@ -47,40 +51,31 @@ class Driver {
   }
 
  private:
-  Driver slow_path() const {
-    return Driver(problem_, *static_cast<const Kernel*>(kernel_.slow_path), staging_);
+  Driver next_try() const {
+    const ReducerInfo* next = kernel_.second_try ? kernel_.second_try : kernel_.slow_path;
+    return Driver(problem_, *static_cast<const Kernel*>(next), staging_);
   }
 
   void run_tiles(const Tiling& tiles, Range which, Workspace& workspace) const {
     for (int64_t i = which.begin; i < which.end; ++i) {
       const Range outputs = tiles[i];
+      int64_t redone = 0;
       const auto redo = [&](Range range) {
-        const Driver slow = slow_path();
-        const Tiling again(slow.layout_, range);
-        slow.run_tiles(again, {0, again.count()}, workspace);
+        const Driver next = next_try();
+        const Tiling again(next.layout_, range);
+        next.run_tiles(again, {0, again.count()}, workspace);
+        if (kernel_.second_try && 2 * (redone += range.size()) > outputs.size()) skips_first_try_ = true;
       };
+      if (skips_first_try_) return redo({outputs.begin, tiles[which.end - 1].end});
       if (layout_.kind == LayoutKind::kFewTerms) {
-        reduce_at_once(outputs, workspace, redo);
+        Undecided undecided;
+        if (reduce_tile(problem_, kernel_, layout_, outputs, workspace, undecided))
+          redo_undecided(undecided, outputs, redo);
       } else {
         Tile tile =
             fold_tile(problem_, kernel_, layout_, outputs, {0, layout_.rows}, workspace).tile;
         deliver(tile, outputs, redo);
       }
-    }
-  }
-
-  template <class Redo>
-  void reduce_at_once(Range outputs, Workspace& workspace, Redo redo) const {
-    const Plan& plan = problem_.plan;
-    const Patch patch{.origin = plan.kept.locate(outputs.begin),
-                      .run_stride = plan.reduced.last().stride,
-                      .stride = plan.kept.last().stride,
-                      .runs = int(layout_.rows),
-                      .length = int(outputs.size()),
-                      .extent = Patch::kAtOnce};
-    Undecided undecided;
-    if (Tile(problem_, kernel_, workspace, 0).reduce(patch, outputs, undecided)) {
-      redo_undecided(undecided, outputs, redo);
     }
   }
 
@@ -149,7 +144,7 @@ class Driver {
       int end = begin + unit;
       while (end < count && needs_redo(end)) end += unit;
       const Range range{outputs.begin + begin, outputs.begin + std::min(end, count)};
-      counters.redone += range.size();
+      (kernel_.second_try ? counters.retried : counters.redone) += range.size();
       redo(range);
       begin = end;
     }
@@ -159,7 +154,48 @@ class Driver {
   const Kernel& kernel_;
   const Staging& staging_;
   const Layout layout_;
+  // A second try costs little more than a first. Once most of a tile has needed it, all get it.
+  mutable std::atomic<bool> skips_first_try_ = false;
 };
+
+// For a kernel whose second operand is what its first read finds.
+void read_twice(const Problem& problem, const Kernel& kernel, const Staging& staging, Range outputs,
+                Threads& threads) {
+  const Kernel& first = *static_cast<const Kernel*>(kernel.first_read);
+  const int64_t size = staging.padded(outputs.size()), bytes = size_of(first.output);
+  const auto found = allocate<char>(size * bytes);
+  char* const origin = found.get() - outputs.begin * bytes;
+  Problem step = problem;
+  step.results[0] = {origin, first.output};
+  step.result_count = 1;
+  step.initial = {};
+  Driver(step, first, staging).run(outputs, threads);
+
+  step = problem;
+  step.operands[kSecond] = {origin, first.output, outputs.begin + size};
+  Axes &kept = step.plan.kept, &reduced = step.plan.reduced;
+  for (int d = 0; d < reduced.rank; ++d) reduced.axis[d].stride.of[kSecond] = 0;
+  for (int64_t d = kept.rank - 1, stride = 1; d >= 0; stride *= kept.axis[d--].size)
+    kept.axis[d].stride.of[kSecond] = stride;
+  Driver(step, kernel, staging).run(outputs, threads);
+}
+
+// The same, by blocks that are still in cache for the second read, if the threads have enough.
+void read_blocks_twice(const Problem& problem, const Kernel& kernel, const Staging& staging,
+                       Range outputs, Threads& threads) {
+  const Tiling tiles(choose_layout(problem, kernel, staging.lanes), outputs);
+  const int64_t tile_bytes = tiles[0].size() * std::max<int64_t>(problem.plan.reduced.count, 1) *
+                             size_of(problem.operands[kFirst].dtype);
+  const int64_t per_block = ceil_div(kBlockBytes, tile_bytes);
+  const int64_t blocks = ceil_div(tiles.count(), per_block);
+  if (tile_bytes > kBlockBytes && blocks < 4 * threads.size())
+    return read_twice(problem, kernel, staging, outputs, threads);
+  threads.run(blocks, [&](int64_t block) {
+    const int64_t last = std::min((block + 1) * per_block, tiles.count()) - 1;
+    OneThread alone;
+    read_twice(problem, kernel, staging, {tiles[block * per_block].begin, tiles[last].end}, alone);
+  });
+}
 
 // A page or a list may name outputs that do not exist. Their states are zeros.
 void emit_states(Problem problem, const Kernel& kernel, const Staging& staging, Threads& threads) {
@@ -217,7 +253,9 @@ void prefer_huge_results(const Problem& problem, int64_t outputs) {
 void run_outputs(const Problem& problem, const Kernel& kernel, const Staging& staging,
                  Threads& threads) {
   const Range outputs{0, problem.plan.kept.count};
-  if (outputs.size() > 0) Driver(problem, kernel, staging).run(outputs, threads);
+  if (outputs.size() == 0) return;
+  if (problem.reads_twice) return read_blocks_twice(problem, kernel, staging, outputs, threads);
+  Driver(problem, kernel, staging).run(outputs, threads);
 }
 
 void run(const Problem& problem, const Kernel& kernel, const Staging& staging, Threads& threads) {

@@ -31,11 +31,15 @@ struct Layout {
   LayoutKind kind = LayoutKind::kColumns;
   int wrap = 1;
   int inner = 1;
-  int stream;     // the reduced axis that steps run along
+  int axis;       // the reduced axis that steps run along
   int64_t rows;   // the number of terms, counting `inner` of them as one
   int64_t line;   // no tile crosses a multiple of this many outputs
   int tile = 0;   // the most outputs that are folded together
   int steps = 0;  // the most terms that one fold gives to a lane
+  // How many distant places are read in turn. Along rows, each is in other outputs, and gets `turn`
+  // steps at a time. Across them, each gives one step of a fold.
+  int streams = 1;
+  int turn = INT32_MAX;
 
   bool along() const { return kind == LayoutKind::kLongRows; }
 };

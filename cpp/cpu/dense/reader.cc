@@ -20,8 +20,11 @@ alignas(64) constexpr int32_t kTrueVector[kMaxLanes] = {1, 1, 1, 1, 1, 1, 1, 1,
 
 // Where the patch after this one lies, in bytes.
 ptrdiff_t next_patch(const Patch& patch, int role, int element_bytes) {
-  if (patch.along) return kPrefetchBytes;
   const int64_t run_stride = patch.run_stride[role];
+  if (patch.along) {
+    const bool is_one_stream = patch.runs == 1 || run_stride <= patch.length + kMaxLanes;
+    return is_one_stream ? kPrefetchBytes * (element_bytes == 8 ? 2 : 1) : kPrefetchBytes / 2;
+  }
   if (patch.extent == Patch::kPartial) return patch.runs * run_stride * element_bytes;
   if (patch.length < run_stride) return patch.length * element_bytes;
   return std::max(patch.runs * run_stride * element_bytes, 2 * kPrefetchBytes);
@@ -49,17 +52,21 @@ void Reader::read(const Operand (&operands)[kRoles], const Patch& patch, const K
                   bool truth, Panel& panel) {
   const bool at_once = patch.extent == Patch::kAtOnce;
   const bool guarded = operands[kMask].data || patch.ragged || panel.skip_nan;
-  panel.bfloat16 = kernel.reads_bfloat16 && operands[kFirst].dtype == DType::kBF16 && !guarded &&
-                   !at_once && lies_in_vectors(operands[kFirst], patch, kFirst);
-  const DType type = panel.bfloat16 ? DType::kBF16 : kernel.input;
+  const DType stored = operands[kFirst].dtype;
+  const bool in_vectors = patch.pieces[kFirst].length ? staging_.padded(patch.length) == patch.length
+                                               : lies_in_vectors(operands[kFirst], patch, kFirst);
+  truth = truth && stored != DType::kBool;
+  const bool stays_narrow =
+      kernel.narrow_dtypes >> int(stored) & 1 && in_vectors && !guarded && !truth;
+  panel.stored = stays_narrow ? stored : kernel.input;
   panel.in_rows = at_once && lies_in_rows(operands[kFirst], patch);
   for (int role = 0; role < kernel.operands; ++role) {
-    const Source source{operands[role], type, truth, role};
+    const Source source{operands[role], role == kFirst ? panel.stored : kernel.input, truth, role};
     panel.streams[role] = panel.in_rows ? read_rows(source, patch) : read_one(source, patch);
   }
   if (operands[kMask].data) {
     const MaskKey key{patch.origin[kMask], patch.run_stride[kMask],
-                      patch.stride[kMask], patch.tables[kMask],
+                      patch.stride[kMask], patch.pieces[kMask],
                       patch.runs,          patch.length,
                       patch.ragged};
     if (key != staged_key_)
@@ -86,13 +93,13 @@ void Reader::read(const Operand (&operands)[kRoles], const Patch& patch, const K
 bool Reader::lies_in_vectors(const Operand& operand, const Patch& patch, int role) const {
   const int64_t last_run = patch.origin[role] + (patch.runs - 1) * patch.run_stride[role];
   const bool in_order = patch.run_order.empty() || patch.run_stride[role] == 0;
-  return !patch.tables[role] && in_order && patch.stride[role] == 1 &&
+  return !patch.pieces[role].length && in_order && patch.stride[role] == 1 &&
          last_run + staging_.padded(patch.length) <= operand.size;
 }
 
 bool Reader::lies_in_rows(const Operand& operand, const Patch& patch) const {
   const int64_t extent = staging_.padded(patch.length) * patch.runs + staging_.lanes;
-  return patch.runs > 1 && patch.run_stride[kFirst] == 1 && patch.stride[kFirst] == patch.runs &&
+  return patch.runs > 1 && !patch.pieces[kFirst].length && patch.run_stride[kFirst] == 1 && patch.stride[kFirst] == patch.runs &&
          patch.origin[kFirst] + extent <= operand.size;
 }
 
@@ -116,7 +123,7 @@ Stream Reader::read_one(const Source& source, const Patch& patch) {
   const int64_t stride = patch.stride[role];
   const int runs = run_stride == 0 ? 1 : patch.runs;
   const bool needs_zeros = patch.ragged && role == kMask;
-  if (patch.tables[role]) return gather(source, patch, runs, patch.length);
+  if (patch.pieces[role].length) return gather(source, patch, runs, patch.length);
   if (!patch.run_order.empty() && run_stride != 0) {
     return stride == 1 ? collect(source, patch) : gather(source, patch, runs, patch.length);
   }
@@ -200,6 +207,22 @@ Stream Reader::collect(const Source& source, const Patch& patch) {
   return {tile, pitch, staging_.lanes * size_of(source.type)};
 }
 
+void Reader::copy_pieces(const Source& source, const Patch& patch, int runs, char* to) {
+  const auto& [length, table, pitch] = patch.pieces[source.role];
+  const int64_t origin = patch.origin[source.role], run_stride = patch.run_stride[source.role];
+  const int bytes = size_of(source.operand.dtype), count = patch.length / length;
+  const int piece_bytes = length * bytes;
+  const char* const data = source.operand.data + origin * bytes;
+  const int64_t end = origin + (runs - 1) * run_stride + (count - 1) * pitch + length;
+  const bool may_overread = !table && (source.operand.size - end) * bytes >= 64;
+  if (may_overread && run_stride == length && (piece_bytes == 4 || piece_bytes == 8) &&
+      staging_.padded(count) == count) {
+    return staging_.transpose({data, pitch * bytes, count, runs}, piece_bytes, to, count * piece_bytes);
+  }
+  staging_.copy_pieces({data, run_stride * bytes, runs, table, count, piece_bytes,
+                        table ? bytes : pitch * bytes, may_overread}, to);
+}
+
 Stream Reader::gather(const Source& source, const Patch& patch, int runs, int length) {
   const int bytes = size_of(source.operand.dtype);
   const char* const data = source.operand.data + patch.origin[source.role] * bytes;
@@ -207,11 +230,9 @@ Stream Reader::gather(const Source& source, const Patch& patch, int runs, int le
   const bool is_final = is_stored_as(source.operand.dtype, source.type) && !source.truth &&
                         staging_.padded(length) == length;
   char* const to = is_final ? tiles_[source.role] : spare_;
-  if (const int64_t* table = patch.tables[source.role]) {
-    const int piece = patch.pieces[source.role];
-    staging_.copy_pieces({data, patch.run_stride[source.role] * bytes, runs, table, length / piece,
-                          piece * bytes, bytes},
-                         to);
+  const Pieces& pieces = patch.pieces[source.role];
+  if (pieces.length) {
+    copy_pieces(source, patch, runs, to);
   } else {
     visit_size(bytes, [&]<class Bits>(Tag<Bits>) {
       gather_runs<Bits>(data, patch, source.role, runs, length, to);
@@ -220,7 +241,7 @@ Stream Reader::gather(const Source& source, const Patch& patch, int runs, int le
   if (!is_final) return convert(source, {spare_, length * bytes, runs, length});
   // The fold walks over as many bytes as were gathered. Often the next ones follow them.
   const ptrdiff_t to_next = intptr_t(data) +
-                            (patch.tables[source.role] ? patch.tables[source.role][0] * bytes : 0) +
+                            (pieces.table ? pieces.table[0] * bytes : 0) +
                             runs * length * bytes - intptr_t(to);
   return {to, runs == 1 ? 0 : length * bytes, staging_.lanes * bytes,
           patch.extent == Patch::kPartial ? 0 : to_next};

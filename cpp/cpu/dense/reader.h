@@ -8,8 +8,17 @@
 
 namespace jaxreduce::cpu {
 
+// For lanes that no one stride describes: they lie in pieces of `length` neighbours.
+struct Pieces {
+  int length = 0;                  // 0 if there are none
+  const int64_t* table = nullptr;  // where each piece starts,
+  int64_t pitch = 0;               // or else how far apart they do
+
+  bool operator==(const Pieces&) const = default;
+};
+
 // `runs` runs of `length` elements. Element i of run r is at origin + r * run_stride + i * stride,
-// or, for an operand with a table, at origin + r * run_stride + table[i / piece] + i % piece.
+// unless the operand's lanes lie in pieces.
 struct Patch {
   enum Extent : uint8_t {
     kPartial,   // more runs follow these
@@ -25,8 +34,7 @@ struct Patch {
   bool along = false;   // a run is one group's steps, not one step's groups
   bool ragged = false;  // the lanes past `length` belong to live outputs, and must be masked
   Extent extent = kPartial;
-  const int64_t* tables[kRoles] = {};
-  int pieces[kRoles] = {1, 1, 1};
+  Pieces pieces[kRoles] = {};
   // If given, run r is at run_order[r] * run_stride. The entries past the runs are prefetched.
   std::span<const uint32_t> run_order = {};
 };
@@ -46,7 +54,7 @@ class Reader {
   // A broadcast mask is the same for patch after patch, so the last one is kept.
   struct MaskKey {
     int64_t origin, run_stride, stride;
-    const int64_t* table;
+    Pieces pieces;
     int runs, length;
     bool ragged;
 
@@ -67,6 +75,7 @@ class Reader {
   Stream transpose(const Source& source, const Patch& patch);
   Stream collect(const Source& source, const Patch& patch);
   Stream gather(const Source& source, const Patch& patch, int runs, int length);
+  void copy_pieces(const Source& source, const Patch& patch, int runs, char* to);
   Stream convert(const Source& source, const Runs& runs);
 
   const Staging& staging_;

@@ -142,7 +142,7 @@ void Tile::fold_initial(Range outputs) {
       offset += kernel_.operands;
       if (offset == initial.size) offset = 0;
     }
-    patch.tables[kFirst] = patch.tables[kSecond] = table;
+    patch.pieces[kFirst] = patch.pieces[kSecond] = {1, table};
   }
   Panel panel;
   fold({initial, initial, {}}, patch, panel, 0);

@@ -19,7 +19,7 @@ class Traversal {
       : problem_(problem),
         layout_(layout),
         workspace_(workspace),
-        stream_(problem.plan.reduced.axis[layout.stream]),
+        axis_(problem.plan.reduced.axis[layout.axis]),
         vector_(workspace.staging.lanes),
         capacity_(kTileBytes / size_of(kernel.input)),
         outputs_(outputs.size()),
@@ -29,25 +29,36 @@ class Traversal {
         origin_(problem.plan.kept.locate(list_ ? *list_ : outputs.begin)),
         tile_(problem, kernel, workspace, lanes_) {
     panel_.skip_nan = problem.skip_nan;
-    number_lanes();
+    if (kernel.positional) number_lanes();
     if (!layout.along()) place_lanes(outputs);
   }
 
   Folded run(Range rows) {
-    fresh_ = rows.size() > 0 && stream_.size - modulo(rows.begin, stream_.size) >= layout_.wrap &&
+    fresh_ = rows.size() > 0 && axis_.size - modulo(rows.begin, axis_.size) >= layout_.wrap &&
              rows.size() >= layout_.wrap;
     if (!fresh_) tile_.clear();
     for (int64_t row = rows.begin; row < rows.end && !settled_;) {
-      const int64_t run = divide(row, stream_.size), within = row - run * stream_.size;
-      const int64_t length = std::min(stream_.size - within, rows.end - row);
+      const int64_t run = divide(row, axis_.size), within = row - run * axis_.size;
+      const int64_t length = std::min(axis_.size - within, rows.end - row);
       const Offsets start =
-          origin_ + stream_.stride * within + problem_.plan.reduced.locate(run, layout_.stream);
+          origin_ + axis_.stride * within + problem_.plan.reduced.locate(run, layout_.axis);
       layout_.along() ? fold_along(start, row, length) : fold_across(start, row, length);
       row += length;
     }
     tile_.collapse(layout_.wrap, outputs_, inner_);
     if (settled_) ++counters.stopped;
     return {tile_, settled_};
+  }
+
+  bool reduce_at_once(Range outputs, Undecided& undecided) {
+    Patch patch{.origin = origin_,
+                .run_stride = axis_.stride,
+                .stride = lane_stride_,
+                .runs = int(layout_.rows),
+                .length = outputs_,
+                .extent = Patch::kAtOnce};
+    std::ranges::copy(pieces_, patch.pieces);
+    return tile_.reduce(patch, outputs, undecided);
   }
 
  private:
@@ -75,7 +86,7 @@ class Traversal {
     const bool one_line = !list_ && modulo(outputs.begin, columns) + outputs_ <= columns;
     const Axis axes[] = {{inner_, problem_.plan.reduced.last().stride},
                          {outputs_, kept.last().stride},
-                         {layout_.wrap, stream_.stride}};
+                         {layout_.wrap, axis_.stride}};
     const Axis* fastest = std::find_if(axes, axes + 2, [](const Axis& a) { return a.size > 1; });
     lane_stride_ = fastest->stride;
     for (int role = 0; role < kRoles; ++role) {
@@ -100,18 +111,24 @@ class Traversal {
     // A fold takes all the lanes, or else whole pieces that fill whole vectors.
     const int64_t fewest =
         std::min<int64_t>(round_up(lanes_, vector_), std::lcm(piece, lane_multiple_));
-    return fewest * std::min<int64_t>(layout_.steps, stream_.size) <= capacity_ ? piece : 1;
+    return fewest * std::min<int64_t>(layout_.steps, axis_.size) <= capacity_ ? piece : 1;
   }
 
   void tabulate(int role, int64_t first_output, int64_t inner_stride) {
     const Axes& kept = problem_.plan.kept;
     int64_t* const table = workspace_.tables[role];
-    const int piece = pieces_[role] = piece_of(role, first_output, inner_stride);
-    tables_[role] = table;
+    const int piece = piece_of(role, first_output, inner_stride);
     lane_multiple_ = std::lcm(piece, lane_multiple_);
-    workspace_.reader.forget_mask();
-
     int entries = piece > inner_ ? outputs_ * inner_ / piece : outputs_;
+    if (piece > inner_ && layout_.wrap == 1 && kept.rank > 1) {
+      const Axis& lines = kept.axis[kept.rank - 2];
+      if (modulo(divide(first_output, kept.last().size), lines.size) + entries <= lines.size) {
+        pieces_[role] = {piece, nullptr, lines.stride[role]};
+        return;
+      }
+    }
+    pieces_[role] = {piece, table};
+    workspace_.reader.forget_mask();
     if (list_) {
       for (int o = 0; o < outputs_; ++o) table[o] = kept.locate(list_[o])[role] - origin_[role];
     } else if (piece > inner_) {
@@ -126,7 +143,7 @@ class Traversal {
       entries *= inner_;
     }
     for (int i = entries; i < layout_.wrap * entries; ++i)
-      table[i] = table[i - entries] + stream_.stride[role];
+      table[i] = table[i - entries] + axis_.stride[role];
   }
 
   // The offsets of `count` positions over the first `rank` kept axes, from that of `first`.
@@ -165,62 +182,77 @@ class Traversal {
   void fold_along(const Offsets& start, int64_t row, int64_t length) {
     const Offsets& output_stride = problem_.plan.kept.last().stride;
     const int64_t body = length & -int64_t{vector_};
-    const auto fold_piece = [&](int output, int runs, int64_t at, int size) {
-      const Patch patch{.origin = start + output_stride * output + stream_.stride * at,
-                        .run_stride = output_stride,
-                        .stride = stream_.stride,
+    const auto fold_piece = [&](int output, int runs, int apart, int64_t at, int size) {
+      const Patch patch{.origin = start + output_stride * output + axis_.stride * at,
+                        .run_stride = output_stride * apart,
+                        .stride = axis_.stride,
                         .runs = runs,
                         .length = size,
                         .along = true,
                         .ragged = at == body};
+      panel_.state_pitch = apart;
       fold(patch, row + at, output * vector_, fresh_ && at == 0);
     };
-    const int together = std::max<int64_t>(divide(capacity_, std::max<int64_t>(body, 1)), 1);
-    const bool may_stop = together == 1 && tile_.can_settle();
+    const bool may_stop = 2 * body > capacity_ && tile_.can_settle();
     int settled = 0;
-    for (int output = 0; output < outputs_; output += together) {
-      for (int64_t at = 0, size; at < body; at += size) {
-        size = std::min<int64_t>(may_stop && row + at == 0 ? kFirstLook : capacity_, body - at);
-        fold_piece(output, std::min(together, outputs_ - output), at, size);
-        if (may_stop && tile_.count_settled(output * vector_, vector_) > 0) {
-          ++settled;
-          break;
+    const auto fold_rows = [&](int output, int runs, int apart) {
+      const int most = layout_.steps / runs * vector_;
+      int stopped = 0;
+      for (int64_t at = 0, size; at < body && stopped < runs; at += size) {
+        size = std::min<int64_t>(may_stop && row + at == 0 ? kFirstLook : most, body - at);
+        fold_piece(output, runs, apart, at, size);
+        while (may_stop && stopped < runs &&
+               tile_.count_settled((output + stopped * apart) * vector_, vector_) > 0) {
+          ++stopped;
         }
       }
+      settled += stopped;
+    };
+    const int per_stream = layout_.streams > 1 ? outputs_ / layout_.streams : 0;
+    panel_.turn = layout_.turn;
+    for (int output = 0; output < per_stream; ++output) fold_rows(output, layout_.streams, per_stream);
+    panel_.turn = INT32_MAX;
+    const int together = std::max<int64_t>(divide(capacity_, std::max<int64_t>(body, 1)), 1);
+    for (int output = per_stream * layout_.streams; output < outputs_; output += together) {
+      fold_rows(output, std::min(together, outputs_ - output), 1);
     }
     settled_ = settled == outputs_;
-    if (body < length) fold_piece(0, outputs_, body, length - body);
+    if (body < length) fold_piece(0, outputs_, 1, body, length - body);
     fresh_ = false;
   }
 
-  // If the first lane has not settled, there is no need to look at the others.
-  bool all_lanes_settled() const {
+  // If the first lane has not settled, there is no need to look at the others. Any lane can settle
+  // the output that they all share.
+  bool all_outputs_settled() const {
+    if (layout_.streams > 1 && outputs_ == 1) return tile_.count_settled(0, vector_) > 0;
     return tile_.count_settled(0, 1) == 1 && tile_.count_settled(0, lanes_) == lanes_;
   }
 
   void fold_across(const Offsets& start, int64_t row, int64_t length) {
     const int wrap = layout_.wrap;
-    const auto fold_steps = [&](int64_t step, int steps, int lanes, bool ragged) {
+    const auto fold_steps = [&](int64_t step, int steps, int64_t apart, int lanes, bool ragged) {
       const int fitting = capacity_ / steps & -vector_;
       const int most = lanes <= fitting ? lanes : fitting / lane_multiple_ * lane_multiple_;
       for (int lane = 0; lane < lanes; lane += most) {
-        Patch patch{.origin = start + stream_.stride * (step * wrap),
-                    .run_stride = stream_.stride * wrap,
+        Patch patch{.origin = start + axis_.stride * (step * wrap),
+                    .run_stride = axis_.stride * (apart * wrap),
                     .stride = lane_stride_,
                     .runs = steps,
                     .length = std::min(most, lanes - lane),
                     .ragged = ragged,
-                    .extent = steps * wrap == stream_.size ? Patch::kComplete : Patch::kPartial};
+                    .extent = apart > 1 || steps * wrap == axis_.size ? Patch::kComplete : Patch::kPartial};
         if (problem_.row_order) {
           patch.origin = origin_;
           patch.run_order = {problem_.row_order + row + step, size_t(length - step)};
         }
         for (int role = 0; role < kRoles; ++role) {
-          if (tables_[role]) {
-            patch.tables[role] = tables_[role] + lane / pieces_[role];
-            patch.pieces[role] = pieces_[role];
+          Pieces& pieces = patch.pieces[role] = pieces_[role];
+          if (lane == 0) continue;
+          if (pieces.table) {
+            pieces.table += lane / pieces.length;
           } else {
-            patch.origin.of[role] += lane * lane_stride_[role];
+            patch.origin.of[role] +=
+                pieces.length ? lane / pieces.length * pieces.pitch : lane * lane_stride_[role];
           }
         }
         fold(patch, row + step * wrap, lane, fresh_);
@@ -228,25 +260,30 @@ class Traversal {
       fresh_ = false;
     };
     const int64_t whole = divide(length, wrap), left = length - whole * wrap;
-    for (int64_t step = 0; step < whole && !settled_; step += layout_.steps) {
-      fold_steps(step, std::min<int64_t>(layout_.steps, whole - step), lanes_, false);
-      if (row + (step + layout_.steps) * wrap < layout_.rows) settled_ = all_lanes_settled();
+    // An odd distance keeps the streams in different sets of the caches.
+    const int64_t per_stream = layout_.streams > 1 && whole >= layout_.streams ? (whole / layout_.streams - 1) | 1 : 0;
+    for (int64_t step = 0; step < per_stream && !settled_; ++step) {
+      fold_steps(step, layout_.streams, per_stream, lanes_, false);
+      settled_ = all_outputs_settled();
     }
-    if (left && !settled_) fold_steps(whole, 1, left * outputs_ * inner_, true);
+    for (int64_t step = per_stream * layout_.streams; step < whole && !settled_; step += layout_.steps) {
+      fold_steps(step, std::min<int64_t>(layout_.steps, whole - step), 1, lanes_, false);
+      if (row + (step + layout_.steps) * wrap < layout_.rows) settled_ = all_outputs_settled();
+    }
+    if (left && !settled_) fold_steps(whole, 1, 1, left * outputs_ * inner_, true);
   }
 
   const Problem& problem_;
   const Layout& layout_;
   Workspace& workspace_;
-  const Axis& stream_;
+  const Axis& axis_;
   const int vector_, capacity_, outputs_, inner_, lanes_;
   const int32_t* const list_;  // if given, the outputs
   const Offsets origin_;
   Tile tile_;
   Panel panel_{};
   Offsets lane_stride_{};
-  const int64_t* tables_[kRoles] = {};
-  int pieces_[kRoles] = {};
+  Pieces pieces_[kRoles] = {};
   int lane_multiple_ = vector_;  // at which a step may be cut
   bool fresh_ = true;
   bool settled_ = false;
@@ -257,6 +294,11 @@ class Traversal {
 Folded fold_tile(const Problem& problem, const Kernel& kernel, const Layout& layout, Range outputs,
                  Range rows, Workspace& workspace) {
   return Traversal(problem, kernel, layout, outputs, workspace).run(rows);
+}
+
+bool reduce_tile(const Problem& problem, const Kernel& kernel, const Layout& layout, Range outputs,
+                 Workspace& workspace, Undecided& undecided) {
+  return Traversal(problem, kernel, layout, outputs, workspace).reduce_at_once(outputs, undecided);
 }
 
 }  // namespace jaxreduce::cpu

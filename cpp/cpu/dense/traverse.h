@@ -14,4 +14,8 @@ struct Folded {
 Folded fold_tile(const Problem& problem, const Kernel& kernel, const Layout& layout, Range outputs,
                  Range rows, Workspace& workspace);
 
+// For kFewTerms. Writes the results, and returns whether any output is undecided.
+bool reduce_tile(const Problem& problem, const Kernel& kernel, const Layout& layout, Range outputs,
+                 Workspace& workspace, Undecided& undecided);
+
 }  // namespace jaxreduce::cpu

@@ -10,6 +10,8 @@ struct Counters {
   std::atomic<int64_t> calls;
   std::atomic<int64_t> tasks;         // that were offered to other threads
   std::atomic<int64_t> redone;        // outputs that took the slow path
+  std::atomic<int64_t> retried;       // outputs that took a second try
+  std::atomic<int64_t> streamed;      // calls that read several distant places in turn
   std::atomic<int64_t> tables;        // calls with unsorted ids that needed no sort
   std::atomic<int64_t> tiles;         // of matrix products
   std::atomic<int64_t> compensated;   // outputs of tiles that plain sums left to compensated ones

@@ -32,9 +32,11 @@ struct Panel {
   Stream streams[kRoles];  // the mask, if any, as int32s
   int steps = 0;
   int groups = 0;
+  int turn = INT32_MAX;  // the most steps that a group takes before the next has its turn
+  int state_pitch = 1;   // vectors from one group's states to the next's
   bool fresh = false;  // the states hold nothing yet
   bool skip_nan = false;
-  bool bfloat16 = false;  // the terms are, and the kernel is to widen them
+  DType stored = DType::kF64;  // if it is one of the kernel's narrow dtypes, the first operand has it
   bool in_rows = false;   // each lane's terms lie together, and the kernel is to transpose them
 
   // A term stands at position + step * position_step + lane_positions[group * pitch + lane].
@@ -66,7 +68,8 @@ struct Kernel : ReducerInfo {
   int word_bytes;
   int min_block;
   FloatMode mode;       // in which fold, merge and reduce must be called
-  bool reads_bfloat16;  // if unmasked
+  uint32_t narrow_dtypes;  // a bit for each that it widens itself, if it is unmasked
+  const Kernel* second_try;
   void (*clear)(States states, int groups);
   void (*fold)(States states, const Panel& panel, const Options& options);
   void (*merge)(States into, States from, int groups);
@@ -77,6 +80,9 @@ struct Kernel : ReducerInfo {
   bool (*reduce)(const Panel& panel, const Options& options, const Targets& targets);
   // How many of the first `lanes` states no later term can change. It may be null.
   int (*count_settled)(States states, int lanes, const Options& options);
+
+  // Whether it is a slow path. Such a state is long, and each block is read several times.
+  bool adds_in_fixed_point() const { return min_block == kMaxStepsAtOnce; }
 };
 
 // `runs` runs of `length` elements each.
@@ -90,15 +96,16 @@ struct Runs {
 };
 
 // For each of `runs` runs, `count` pieces. Piece i of run r starts offsets[i] elements past
-// data + r * pitch.
-struct Pieces {
+// data + r * pitch, or i elements if there are no offsets.
+struct PieceRuns {
   const char* data;
   ptrdiff_t pitch;
   int runs;
   const int64_t* offsets;
   int count;
   int bytes;  // of a piece
-  int element_bytes;
+  ptrdiff_t element_bytes;
+  bool may_overread = false;  // by less than a vector, if there are no offsets
 };
 
 // What moves terms into the shape and type that a fold takes, and results out of it.
@@ -109,7 +116,8 @@ struct Staging {
   // Each run becomes a lane, and the last fills up its vector. Reads up to 15 bytes past each run.
   void (*transpose)(const Runs& from, int element_bytes, char* to, ptrdiff_t to_pitch);
   void (*store)(const char* from, DType from_type, char* to, DType to_type, int count);
-  void (*copy_pieces)(const Pieces& from, char* to);
+  // It may write less than a vector past the end.
+  void (*copy_pieces)(const PieceRuns& from, char* to);
 
   // Writes the segment_key of each id.
   void (*make_keys)(const char* ids, DType type, int count, int64_t segments, uint32_t* keys);

@@ -27,17 +27,13 @@ constexpr int64_t kTaskElements = 1 << 17;
 // Empty segments with this many outputs together are filled with the results of one.
 constexpr int64_t kFillElements = 32;
 
-class OneThread final : public Threads {
-  int64_t size() const override { return 1; }
-  void schedule(std::function<void()>) override {}
-};
-
 class Segments {
  public:
   Segments(const SegmentProblem& problem, const Grouping& grouping, const Kernel& kernel,
            const Staging& staging)
       : all_(problem.columns),
         grouping_(grouping),
+        whole_kernel_(kernel),
         kernel_(kernel),
         staging_(staging),
         starts_(grouping.starts.get()),
@@ -45,7 +41,7 @@ class Segments {
         segments_(problem.segments),
         width_(problem.width()),
         unit_(all_.options.complex == Complex::kAsPair ? 2 : 1) {
-    if (kernel.first_read && unit_ == 1) kernel_.operands = 1;
+    if (all_.reads_twice) kernel_.operands = 1;
     if (!grouping.values) return;
     for (int role = 0; role < kernel_.operands; ++role) {
       const ptrdiff_t in_row = all_.operands[role].data - problem.columns.operands[kFirst].data;
@@ -97,24 +93,7 @@ class Segments {
       one.results[k].data += segment * width_ * size_of(one.results[k].dtype);
     }
     one.exchange.first = -segment * width_;
-    if (kernel_.first_read && kernel_.operands == 1) return read_twice(one, threads);
-    run_outputs(one, kernel_, staging_, threads);
-  }
-
-  void read_twice(Problem one, Threads& threads) const {
-    const Kernel& first = *static_cast<const Kernel*>(kernel_.first_read);
-    const int64_t size = staging_.padded(width_);
-    std::vector<char> found(size * size_of(first.output));
-    const ResultBuffer wanted = std::exchange(one.results[0], {found.data(), first.output});
-    one.result_count = 1;
-    run_outputs(one, first, staging_, threads);
-
-    one.results[0] = wanted, one.result_count = all_.result_count;
-    one.operands[kSecond] = {found.data(), first.output, size};
-    one.plan.reduced.axis[0].stride.of[kSecond] = 0;
-    Kernel second = kernel_;
-    second.operands = 2;
-    run_outputs(one, second, staging_, threads);
+    run_outputs(one, whole_kernel_, staging_, threads);
   }
 
   // The empty segments from `first` on, if they are enough to be worth a fill.
@@ -242,6 +221,7 @@ class Segments {
 
   Problem all_;
   const Grouping& grouping_;
+  const Kernel& whole_kernel_;
   Kernel kernel_;  // with one operand, if its first read gives the other
   const Staging& staging_;
   const uint32_t* const starts_;

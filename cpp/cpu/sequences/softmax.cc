@@ -45,7 +45,8 @@ class Softmax {
       const T* const terms = read(first * x_.length, count, unused * x_.length + kMaxLanes);
       char* const parts[] = {bytes(parts_[0]), bytes(parts_[1]), bytes(parts_[2]),
                              bytes(parts_[3])};
-      kernels_.find_parts(bytes(terms), rows, x_.length, problem_.options, parts);
+      const char* const next = x_.data + (first + rows) * x_.length * size_of(x_.dtype);
+      kernels_.find_parts(bytes(terms), next, rows, x_.length, problem_.options, parts);
       for (int k = 0; k < problem_.part_count; ++k)
         write(parts_[k], problem_.parts[k], first, rows);
       if (problem_.probabilities.data)

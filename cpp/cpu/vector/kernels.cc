@@ -3,6 +3,7 @@
 
 #include "cpu/runtime/kernel.h"
 #include "cpu/vector/float_mode.h"
+#include "cpu/vector/loads.h"
 #include "cpu/vector/transposer.h"
 #include "reducers/block.h"
 
@@ -22,15 +23,16 @@ class Block : public BlockReading<Block<T, Stored, kOperands, kIsGuarded>, T> {
  public:
   static constexpr bool kGuarded = kIsGuarded;
 
-  JR_INLINE Block(const Panel& panel, int group)
+  // The turn of a group that starts at step `first`.
+  JR_INLINE Block(const Panel& panel, int group, int first = 0)
       : tested_bits_(panel.skip_nan ? ~UintOf<T>{0} : 0),
-        size_(panel.steps),
-        position_(panel.position),
+        size_(lesser_of(panel.steps - first, panel.turn)),
+        position_(panel.position + first * panel.position_step),
         position_step_(panel.position_step),
         lane_positions_(panel.lane_positions + group * panel.lane_positions_pitch) {
     for_each_role([&](int role) JR_LAMBDA {
       const Stream& stream = panel.streams[role];
-      data_[role] = stream.data + group * stream.group_bytes;
+      data_[role] = stream.data + group * stream.group_bytes + first * stream.step_bytes;
       step_[role] = stream.step_bytes;
       prefetch_[role] = stream.prefetch_bytes;
     });
@@ -39,11 +41,7 @@ class Block : public BlockReading<Block<T, Stored, kOperands, kIsGuarded>, T> {
   JR_INLINE int size() const { return size_; }
 
   JR_INLINE Lanes<T> raw(int i, int role = kFirst) const {
-    if constexpr (std::is_same_v<Stored, BFloat16>) {
-      return load_bfloat16(at(i, role));
-    } else {
-      return Lanes<T>::load(at(i, role));
-    }
+    return role == kFirst ? cast<T>(load_lanes<Stored>(at(i, role))) : Lanes<T>::load(at(i, role));
   }
 
   JR_INLINE MaskOf<T> valid(int i) const {
@@ -130,10 +128,27 @@ struct Compiled {
   using Input = typename R::Input;
   using Output = typename R::Output;
   static constexpr int kWords = sizeof(State) / sizeof(Words);
-  static constexpr bool kIsCommon =
-      sizeof(Input) == 4 && R::kOperands == 1 && R::kMinBlock < kMaxBlock;
-  // Converting into a tile leaves memory idle meanwhile, so the commonest case has its own loop.
-  static constexpr bool kReadsBFloat16 = kIsCommon && kIsFloat<Input>;
+  static constexpr bool kIsPlain = R::kOperands == 1 && R::kMinBlock < kMaxBlock;
+  static constexpr bool kIsCommon = kIsPlain && sizeof(Input) == 4;
+  // Converting into a tile leaves memory idle meanwhile, so common cases have loops of their own.
+  static constexpr bool kReadsBFloat16 = std::is_same_v<Input, float> && (kIsPlain || !std::is_void_v<typename R::FirstRead>);
+  static constexpr bool kReadsBytes = kIsPlain && !kIsFloat<Input> && sizeof(State) == sizeof(Lanes<Input>);
+  static constexpr uint32_t kNarrowDTypes =
+      kReadsBFloat16 << int(DType::kBF16) | kReadsBytes << int(DType::kBool) |
+      kReadsBytes << int(DType::kU8) | kReadsBytes << int(DType::kI8);
+
+  // Calls `visit` with the Tag of the Block that reads a panel.
+  template <class Visit>
+  JR_INLINE static void visit_block(const Panel& panel, Visit visit) {
+    if (panel.streams[kMask].data) return visit(Tag<Block<Input, Input, R::kOperands, true>>{});
+    if constexpr (kReadsBFloat16) {
+      if (panel.stored == DType::kBF16) return visit(Tag<Block<Input, BFloat16, R::kOperands, false>>{});
+    } else if constexpr (kReadsBytes) {
+      if (panel.stored == DType::kI8) return visit(Tag<Block<Input, int8_t, 1, false>>{});
+      if (size_of(panel.stored) == 1) return visit(Tag<Block<Input, uint8_t, 1, false>>{});
+    }
+    visit(Tag<Block<Input, Input, R::kOperands, false>>{});
+  }
 
   // Register by register, so that a small state never touches the stack.
   template <class Copy>
@@ -173,26 +188,28 @@ struct Compiled {
     for (int group = 0; group < groups; ++group) store(R::identity(), states, group);
   }
 
-  template <class Stored, bool kGuarded>
+  template <class Reading>
   JR_OUTLINE static void fold_groups(States states, const Panel& shared_panel,
                                      const Options& shared_options) {
     const Panel panel = shared_panel;  // copies that no store can alias
     const Options options = shared_options;
-    for (int group = 0; group < panel.groups; ++group) {
-      State state = panel.fresh ? R::identity() : load(states, group);
-      Block<Input, Stored, R::kOperands, kGuarded>(panel, group)
-          .template for_each_run<kMaxBlock>([&](const auto& block)
-                                                JR_LAMBDA { R::fold(state, block, options); });
-      store(state, states, group);
-    }
+    int first = 0;
+    do {
+      const bool fresh = panel.fresh && first == 0;
+      for (int group = 0; group < panel.groups; ++group) {
+        State state = fresh ? R::identity() : load(states, group * panel.state_pitch);
+        Reading(panel, group, first)
+            .template for_each_run<kMaxBlock>([&](const auto& block)
+                                                  JR_LAMBDA { R::fold(state, block, options); });
+        store(state, states, group * panel.state_pitch);
+      }
+      first += panel.turn;
+    } while (first < panel.steps);
   }
 
   static void fold(States states, const Panel& panel, const Options& options) {
-    if (panel.streams[kMask].data) return fold_groups<Input, true>(states, panel, options);
-    if constexpr (kReadsBFloat16) {
-      if (panel.bfloat16) return fold_groups<BFloat16, false>(states, panel, options);
-    }
-    fold_groups<Input, false>(states, panel, options);
+    visit_block(panel, [&]<class Reading>(Tag<Reading>)
+                           JR_LAMBDA { fold_groups<Reading>(states, panel, options); });
   }
 
   static void merge(States into, States from, int groups) {
@@ -231,7 +248,7 @@ struct Compiled {
     return undecided != 0;
   }
 
-  template <bool kGuarded>
+  template <class Reading>
   JR_OUTLINE static bool reduce_groups(const Panel& shared_panel, const Options& shared_options,
                                        const Targets& shared_targets) {
     Panel panel = shared_panel;
@@ -254,15 +271,18 @@ struct Compiled {
                                  intptr_t(next) + rows.prefetch_bytes - intptr_t(terms)};
       }
       State state = R::identity();
-      if (panel.steps > 0) R::fold(state, Block<Input, Input, 1, kGuarded>(panel, group), options);
+      if (panel.steps > 0) R::fold(state, Reading(panel, group), options);
       undecided |= emit(state, options, targets, group);
     }
     return undecided != 0;
   }
 
   static bool reduce(const Panel& panel, const Options& options, const Targets& targets) {
-    return (panel.streams[kMask].data ? reduce_groups<true> : reduce_groups<false>)(panel, options,
-                                                                                    targets);
+    bool undecided;
+    visit_block(panel, [&]<class Reading>(Tag<Reading>) JR_LAMBDA {
+      undecided = reduce_groups<Reading>(panel, options, targets);
+    });
+    return undecided;
   }
 
   // A finish rounds to nearest, so it cannot share a call with a fold that rounds upward.
@@ -285,12 +305,19 @@ struct Compiled {
     return nullptr;
   }
 
+  static constexpr const cpu::Kernel* second_try() {
+    if constexpr (!std::is_void_v<typename R::SecondTry>)
+      return &Compiled<typename R::SecondTry>::kValue;
+    return nullptr;
+  }
+
   static constexpr cpu::Kernel kValue = {info_of<R, Compiled>(),
                                          &kStaging,
                                          sizeof(typename R::Word),
                                          R::kMinBlock,
                                          mode_of<R>(),
-                                         kReadsBFloat16,
+                                         kNarrowDTypes,
+                                         second_try(),
                                          clear,
                                          fold,
                                          merge,

@@ -17,9 +17,20 @@ JR_INLINE void move_bytes(char* to, const char* from) {
   memcpy(to, &bytes, kBytes);
 }
 
+// Each piece takes one move, which may spill into the place of the next.
+template <int kMove>
+JR_INLINE void copy_evenly_spaced(const cpu::PieceRuns pieces, char* to) {
+  for (int run = 0; run < pieces.runs; ++run) {
+    const char* from = pieces.data + run * pieces.pitch;
+#pragma GCC unroll 4
+    for (int i = 0; i < pieces.count; ++i, from += pieces.element_bytes, to += pieces.bytes)
+      move_bytes<kMove>(to, from);
+  }
+}
+
 // A piece of more than kMove bytes takes several moves, of which the last may overlap.
 template <int kMove, bool kOneMove>
-JR_INLINE void copy_pieces_in_moves(const cpu::Pieces pieces, char* to) {
+JR_INLINE void copy_pieces_in_moves(const cpu::PieceRuns pieces, char* to) {
   const int bytes = kOneMove ? kMove : pieces.bytes;
   const auto copy = [&](char* into, const char* from) JR_LAMBDA {
     move_bytes<kMove>(into, from);
@@ -37,7 +48,7 @@ JR_INLINE void copy_pieces_in_moves(const cpu::Pieces pieces, char* to) {
       char* into = to + run * to_pitch;
 #pragma GCC unroll 2
       for (int i = 0; i < pieces.count; ++i, into += bytes) {
-        const char* const from = origin + pieces.offsets[i] * pieces.element_bytes;
+        const char* const from = origin + (pieces.offsets ? pieces.offsets[i] : i) * pieces.element_bytes;
 #pragma GCC unroll 4
         for (int r = 0; r < kRuns; ++r) copy(into + r * to_pitch, from + r * pieces.pitch);
       }
@@ -49,10 +60,11 @@ JR_INLINE void copy_pieces_in_moves(const cpu::Pieces pieces, char* to) {
 }
 
 template <int kMove = 1>
-void copy_pieces(const cpu::Pieces& pieces, char* to) {
+void copy_pieces(const cpu::PieceRuns& pieces, char* to) {
   if (pieces.bytes == kMove) return copy_pieces_in_moves<kMove, true>(pieces, to);
   if constexpr (kMove < JR_VECTOR_BYTES) {
     if (pieces.bytes >= 2 * kMove) return copy_pieces<2 * kMove>(pieces, to);
+    if (pieces.may_overread) return copy_evenly_spaced<2 * kMove>(pieces, to);
   }
   if constexpr (kMove > 1) copy_pieces_in_moves<kMove, false>(pieces, to);
 }

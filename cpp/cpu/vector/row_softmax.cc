@@ -56,7 +56,7 @@ JR_INLINE void merge_lanes(typename R::State& state) {
 }
 
 template <class T>
-JR_INLINE auto sum_long_row(const char* row, int64_t length) {
+JR_INLINE auto sum_long_row(const char* row, int64_t length, ptrdiff_t ahead) {
   using V = Lanes<T>;
   const int64_t vectors = length / kLanes;
   const V last = select(lane_numbers<T>() < T(length % kLanes), V::load(row + vectors * sizeof(V)),
@@ -68,13 +68,13 @@ JR_INLINE auto sum_long_row(const char* row, int64_t length) {
     merge_lanes<R>(state);
     return state;
   };
-  // The next row comes from memory while the exponentials of this one are computed.
+  // Later rows come from memory while the exponentials of this one are computed.
   const V runner_up = read(Tag<TopTwo<T>>{}, V(0), 0).runner_up;
-  return read(Tag<ExponentialSum<T>>{}, runner_up, length * sizeof(T));
+  return read(Tag<ExponentialSum<T>>{}, runner_up, ahead);
 }
 
 template <class T>
-JR_INLINE auto sum_short_rows(const char* rows, int length, const RowTransposer& transpose) {
+JR_INLINE auto sum_short_rows(const char* rows, int length, ptrdiff_t ahead, const RowTransposer& transpose) {
   using V = Lanes<T>;
   V columns[kShortRowBytes / sizeof(T)];
   if constexpr (sizeof(T) == 4) {
@@ -90,27 +90,27 @@ JR_INLINE auto sum_short_rows(const char* rows, int length, const RowTransposer&
   auto top = TopTwo<T>::identity();
   fold_all<TopTwo<T>>(top, terms, length, V(0), 0);
   auto state = ExponentialSum<T>::identity();
-  const ptrdiff_t ahead = greater_of(length * sizeof(V), size_t{2048});
   fold_all<ExponentialSum<T>>(state, terms, length, top.runner_up,
                               intptr_t(rows) + ahead - intptr_t(terms));
   return state;
 }
 
 template <class T>
-void find_parts(const char* x, int rows, int64_t length, const Options& shared_options,
+void find_parts(const char* x, const char* next, int rows, int64_t length, const Options& shared_options,
                 char* const* parts) {
   using R = ExponentialSum<T>;
   const Options options = shared_options;
+  const ptrdiff_t ahead = intptr_t(next) - intptr_t(x);
   const RowTransposer transpose(lesser_of(length, int64_t{kShortRowBytes}));
   for (int first = 0; first < rows; first += kLanes) {
     const int live = lesser_of(rows - first, kLanes);
     typename R::State state = R::identity();
     if (length * sizeof(T) <= kShortRowBytes) {
-      state = sum_short_rows<T>(x + first * length * sizeof(T), length, transpose);
+      state = sum_short_rows<T>(x + first * length * sizeof(T), length, ahead, transpose);
     } else {
       for (int i = 0; i < live; ++i) {
         const auto own = lane_numbers<double>() == double(i);
-        for_each_word<R>(state, sum_long_row<T>(x + (first + i) * length * sizeof(T), length),
+        for_each_word<R>(state, sum_long_row<T>(x + (first + i) * length * sizeof(T), length, ahead),
                          [&](F64 others, F64 row) JR_LAMBDA { return select(own, row, others); });
       }
     }

@@ -63,6 +63,7 @@ inline void atomicMax(uint32_t* to, uint32_t x) { *to = std::max(*to, x); }
 
 float __fadd_ru(float a, float b);
 double __dadd_ru(double a, double b);
+float __fmaf_ru(float a, float b, float c);
 double __fma_ru(double a, double b, double c);
 
 // The kernels call these from all the threads of a block, so each is a barrier for the whole block.

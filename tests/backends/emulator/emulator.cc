@@ -113,6 +113,11 @@ double __dadd_ru(double a, double b) {
   return rounded_up([&] { return held + b; });
 }
 
+float __fmaf_ru(float a, float b, float c) {
+  const volatile float held = a;
+  return rounded_up([&] { return std::fma(held, b, c); });
+}
+
 double __fma_ru(double a, double b, double c) {
   const volatile double held = a;
   return rounded_up([&] { return std::fma(held, b, c); });

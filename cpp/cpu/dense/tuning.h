@@ -1,0 +1,34 @@
+// How the dense walk reads memory. Figures are speeds of a float32 sum of 256 MiB on two cores, as
+// multiples of jax.numpy's. The benchmark's suite `walks` measures them.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+namespace jaxreduce::cpu {
+
+// How many distant places are read in turn. One stream may leave a core's share of memory unused.
+//
+//                                              1 stream   4 streams   8 streams
+//   narrow columns, Zen 4                          1.60        1.79        1.79
+//   the whole array, Zen 4                         1.08        1.05        1.04
+//   rows of 4096, Zen 4                            1.03        1.01        0.99
+//   the whole array, Ice Lake, a bare loop         0.97                    1.28  (of 1 GiB)
+inline constexpr int kStreams = 8;
+#ifdef __x86_64__
+inline std::atomic<bool> streams_rows = __builtin_cpu_is("intel");
+#else
+inline std::atomic<bool> streams_rows = false;
+#endif
+
+// The bare loop on Ice Lake gave 1.00 with streams 4 KiB apart, 1.19 at 16 KiB and 1.28 at 256 KiB.
+inline constexpr int64_t kLeastStreamBytes = 32 << 10, kStreamBytes = 128 << 10;
+
+// What a stream gives at a time, along rows and across them. On Zen 4, half or twice as much is the
+// same within the noise.
+inline constexpr int kTurnBytes = 512, kStepBytes = 2048;
+
+// Less than this probably lies in a cache, where streams only add work.
+inline constexpr int64_t kUncachedBytes = 4 << 20;
+
+}  // namespace jaxreduce::cpu
