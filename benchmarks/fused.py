@@ -1,6 +1,8 @@
 """Two operands, layers and whole training steps: where XLA can fuse and we cannot."""
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -72,18 +74,24 @@ def masked(size: int, peers: bool) -> Iterator[Cell]:
 
 
 def softmaxes(size: int, peers: bool) -> Iterator[Cell]:
-    def forward(name: str, shape: tuple[int, ...], axis: Any) -> Contest:
-        return duel(lambda m, x: getattr(m, name)(x, axis), normal(shape, np.float32))
+    def prepare(name: str, gradient: bool, dtype: str, layout: str) -> Contest:
+        shape, axis = place(layout, size, dtype)
 
-    def backward(name: str, shape: tuple[int, ...], axis: Any) -> Contest:
-        def pull_back(module: Any, x: jax.Array, cotangent: jax.Array) -> Any:
-            return jax.vjp(lambda v: getattr(module, name.split()[0])(v, axis), x)[1](cotangent)
+        def run(module: Any, x: jax.Array, *cotangent: jax.Array) -> Any:
+            function = functools.partial(getattr(module, name), axis=axis)
+            return jax.vjp(function, x)[1](*cotangent) if gradient else function(x)
 
-        return duel(pull_back, normal(shape, np.float32), normal(shape, np.float32, 1, -1))
+        x = normal(shape, dtype)
+        result = jax.eval_shape(lambda x: getattr(jr, name)(x, axis), x)
+        arrays = [x, *[normal(result.shape, dtype, 1, -1)] * gradient]
+        wide = jax.jit(functools.partial(run, PLAIN))(*(v.astype(np.float32) for v in arrays))
+        return dataclasses.replace(duel(run, *arrays), expected=wide, tolerance=1e-2)
 
-    for name in ("softmax", "log_softmax"):
-        yield from on_layouts(name, size, forward)
-        yield from on_layouts(f"{name} gradient", size, backward)
+    names = "logsumexp", "softmax", "log_softmax"
+    for dtype, name, gradient in itertools.product(("float32", "bfloat16"), names, (False, True)):
+        for layout in LAYOUTS:
+            label = f"{dtype} {name}{' gradient' * gradient} {layout}"
+            yield label, functools.partial(prepare, name, gradient, dtype, layout)
 
 
 def _leaves(size: int) -> list[jax.Array]:

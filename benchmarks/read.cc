@@ -41,7 +41,13 @@ uint64_t read(const char* data, int64_t bytes, int threads) {
 }  // namespace
 
 extern "C" {
-uint64_t plain_read(const char* data, int64_t bytes, int threads) { return read<1>(data, bytes, threads); }
-uint64_t read_4_streams(const char* data, int64_t bytes, int threads) { return read<4>(data, bytes, threads); }
-uint64_t read_8_streams(const char* data, int64_t bytes, int threads) { return read<8>(data, bytes, threads); }
+uint64_t plain_read(const char* data, int64_t bytes, int threads) {
+  return read<1>(data, bytes, threads);
+}
+uint64_t read_4_streams(const char* data, int64_t bytes, int threads) {
+  return read<4>(data, bytes, threads);
+}
+uint64_t read_8_streams(const char* data, int64_t bytes, int threads) {
+  return read<8>(data, bytes, threads);
+}
 }

@@ -130,7 +130,9 @@ def dtypes(size: int, peers: bool) -> Iterator[Cell]:
 
 def long_runs(size: int, peers: bool) -> Iterator[Cell]:
     for dtype in (np.float32, np.float64, jnp.bfloat16):
-        yield from grid(("sum", "mean", "max", "l2_norm"), (*LONG, "mid", "nchw"), dtype, size, peers)
+        yield from grid(
+            ("sum", "mean", "max", "l2_norm"), (*LONG, "mid", "nchw"), dtype, size, peers
+        )
 
 
 def walks(size: int, peers: bool) -> Iterator[Cell]:

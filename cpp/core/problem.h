@@ -79,7 +79,7 @@ struct Problem {
   Operand operands[kRoles];  // null where absent
   bool skip_nan = false;
   bool reads_twice = false;  // the second operand is absent, and the reducer's FirstRead gives it
-  bool by_segment = false;              // it is the `columns` of a SegmentProblem
+  bool by_segment = false;   // it is the `columns` of a SegmentProblem
   const uint32_t* row_order = nullptr;  // if given, the rows that the one reduced axis runs over
 
   Operand initial;  // one more term for each output, repeated to cover them all

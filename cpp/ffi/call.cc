@@ -131,8 +131,9 @@ size_t read_operands(const Call& call, const ReducerInfo& reducer, Problem& prob
   read_first(first, reducer, problem);
 
   std::optional<Buffer> second, mask;
-  problem.reads_twice = reducer.first_read && mode != Complex::kAsPair && problem.stage == Stage::kWhole &&
-                           call.arg_count == (call.flags & kHasMask ? 2 : 1);
+  problem.reads_twice = reducer.first_read && mode != Complex::kAsPair &&
+                        problem.stage == Stage::kWhole &&
+                        call.arg_count == (call.flags & kHasMask ? 2 : 1);
   if (reducer.operands == 2 && mode != Complex::kAsPair && !problem.reads_twice) {
     second = argument(call.args, next++);
     require(second->complex == first.complex, "both operands must be real, or both complex");

@@ -130,8 +130,9 @@ JR_INLINE Vec<double> load_as_doubles(const char* from)
                (native::widen<double, float>(native::load_half<float>(from + p * kLanes * 2))))
 
 #if JR_VECTOR_BYTES == 64
-JR_INLINE Vec<uint64_t> to_integers(Vec<float> x) JR_BY_PART(
-    Vec<uint64_t>, native::Register<uint64_t>(_mm512_cvtps_epi64(native::half<float>(x.part[0], p))))
+JR_INLINE Vec<uint64_t> to_integers(Vec<float> x)
+    JR_BY_PART(Vec<uint64_t>,
+               native::Register<uint64_t>(_mm512_cvtps_epi64(native::half<float>(x.part[0], p))))
 JR_INLINE Vec<double> exponent_of(Vec<double> x)
     JR_BY_PART(Vec<double>, _mm512_getexp_pd(x.part[p]))
 JR_INLINE Vec<double> mantissa_of(Vec<double> x)

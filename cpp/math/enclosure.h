@@ -47,7 +47,8 @@ struct Interval {
     const F64 gap = lesser_of((high - low) * reciprocal_bound(high), F64(1));
     const F64 bottom = top * (F64(1 - 0x1p-50) - gap * 2.0);
     // A bound may have overflowed where the sum has not.
-    return {select(is_finite(top), bottom, select(is_finite(low), F64(0), top)), top * (1 + 0x1p-51)};
+    return {select(is_finite(top), bottom, select(is_finite(low), F64(0), top)),
+            top * (1 + 0x1p-51)};
   }
 
   JR_INLINE Rounded<float> round(FloatFormat format) const {

@@ -97,14 +97,13 @@ struct FixedAverage : WeightedSums<T, FixedSum> {
   }
 };
 
-template <class T>
 struct EvenAverage;
 
 template <class T>
 struct ExactAverage : WeightedSums<T, ExactSum> {
   using State = typename ExactAverage::State;
   using SlowPath = FixedAverage<T>;
-  using SecondTry = EvenAverage<T>;
+  using SecondTry = std::conditional_t<sizeof(T) == 8, EvenAverage, void>;
 
   JR_INLINE static void merge(State& state, const State& other) {
     ExactAverage::Products::merge(state.products, other.products);
@@ -158,20 +157,19 @@ struct ExactAverage : WeightedSums<T, ExactSum> {
 };
 
 // With equal weights it is the plain mean. That of a few terms is often a tie, which their own sum
-// shows, and bounds on their products do not.
-template <class T>
-struct EvenAverage : ExactAverage<T> {
-  using Weighted = ExactAverage<T>;
-  using Plain = ExactSum<Value<T>>;
+// shows, and bounds on products of doubles do not.
+struct EvenAverage : ExactAverage<double> {
+  using Weighted = ExactAverage<double>;
+  using Plain = ExactSum<Value<double>>;
   using SecondTry = void;
 
   struct State {
-    typename Weighted::State weighted;
-    typename Plain::State plain;
-    TermRange<T> weights;
+    Weighted::State weighted;
+    Plain::State plain;
+    TermRange weights;
   };
 
-  JR_INLINE static State identity() { return {{}, {}, TermRange<T>::none()}; }
+  JR_INLINE static State identity() { return {{}, {}, TermRange::none()}; }
 
   template <class Block>
   JR_INLINE static void fold(State& state, const Block& block, const Options& options) {
@@ -186,18 +184,18 @@ struct EvenAverage : ExactAverage<T> {
     state.weights.merge(other.weights);
   }
 
-  JR_INLINE static Finished<T, 2> finish(const State& state, const Options& options,
-                                         int live_lanes) {
+  JR_INLINE static Finished<double, 2> finish(const State& state, const Options& options,
+                                              int live_lanes) {
     const auto [least, greatest] = state.weights;
     const auto mean =
         Plain::finish(state.plain, {.divide = true, .format = options.format}, live_lanes);
-    const MaskOf<T> even = mask_for<T>((least == greatest) & (least != 0.0) &
-                                  is_finite(state.weighted.weights.sum.ball().head)) &
-                      mean.decided;
-    Finished<T, 2> result{{mean.values[0]}, even};
+    const MaskOf<double> even = (least == greatest) & (least != 0.0) &
+                                is_finite(state.weighted.weights.sum.ball().head) & mean.decided;
+    Finished<double, 2> result{{mean.values[0]}, even};
     if (!all_of(even)) {
       result = Weighted::finish(state.weighted, {.format = options.format}, live_lanes);
-      result = {{select(even, mean.values[0], result.values[0])}, MaskOf<T>(even | result.decided)};
+      result = {{select(even, mean.values[0], result.values[0])},
+                MaskOf<double>(even | result.decided)};
     }
     return Weighted::with_weight(result, state.weighted, options, live_lanes);
   }

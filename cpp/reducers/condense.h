@@ -1,5 +1,5 @@
-// Turns a block of terms into a few doubles that have exactly their sum. That works unless the terms
-// differ in size by a factor of many millions.
+// Turns a block of terms into a few doubles that have exactly their sum. That works unless the
+// terms differ in size by a factor of many millions.
 #pragma once
 
 #include "math/double_word.h"
@@ -12,8 +12,8 @@ template <class Term>
 class Condenser {
   using T = typename Term::Input;
   static constexpr bool kSquare = Term::kForm == Form::kProduct;
-  // A double holds a sum of floats. Other sums have a head and a tail, and the square of a double is
-  // itself two numbers.
+  // A double holds a sum of floats. Other sums have a head and a tail, and the square of a double
+  // is itself two numbers.
   static constexpr bool kPlain = Term::kNarrow && !kSquare, kTwoSums = kSquare && !Term::kNarrow;
   // A plain sum is exact if no term has a bit below 2^-53 of the total. What the steps of a head
   // lose is under 2^-44 of the total altogether, so there the limit is 2^-97.

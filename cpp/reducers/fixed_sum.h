@@ -137,7 +137,9 @@ struct FixedSum : ExactReducer<Term> {
         return add(all, [&](int i) JR_LAMBDA { return Term::read(block, i); });
       F64 special = state.special;
       const bool done = add({block, [](V x) JR_LAMBDA { return select(is_finite(x), x, V(0)); }},
-                            [&](int i) JR_LAMBDA { return take_specials<Term::kForm>(Term::read(block, i), special); });
+                            [&](int i) JR_LAMBDA {
+                              return take_specials<Term::kForm>(Term::read(block, i), special);
+                            });
       state.special = special;
       return done;
     }

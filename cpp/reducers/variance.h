@@ -313,10 +313,10 @@ struct VarianceWithRange : ExactVariance<double> {
 
   struct State {
     ExactVariance::State sums;
-    TermRange<double> range;
+    TermRange range;
   };
 
-  JR_INLINE static State identity() { return {{}, TermRange<double>::none()}; }
+  JR_INLINE static State identity() { return {{}, TermRange::none()}; }
 
   template <class Block>
   JR_INLINE static void fold(State& state, const Block& block, const Options& options) {

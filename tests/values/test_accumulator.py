@@ -261,3 +261,23 @@ def test_global_norm_is_exact(kernels, dtype):
     for each in (leaves, [data.full_range(50, dtype), leaves[1]], [tie[:1], tie[1:]]):
         true = oracle.exact_l2_norm(np.concatenate([x.ravel() for x in each]))
         oracle.assert_rounded(jr.global_norm(each, dtype=dtype), [true])
+
+
+@pytest.mark.parametrize("op", ["sum", "var"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_blocks_lose_no_bit_however_far_apart_their_terms_lie(kernels, op, dtype):
+    """A block is added up in doubles while they can hold its sum. Each width has its own call."""
+    empty = Accumulator.zeros_like(np.zeros(16, dtype), op)
+
+    @jax.jit
+    def both_ways(x):
+        return empty.add(x, 0), jax.lax.scan(lambda a, row: (a.add(row), None), empty, x)[0]
+
+    rng = data.generator()
+    for width in range(8, 64):
+        x = ((1 + rng.random((64, 16))) * 2.0 ** rng.integers(-20, 20)).astype(dtype)
+        x[32:] *= 2.0**-width
+        x[3, :3] = [np.nan, np.inf, 0] if width % 2 else 0
+        at_once, one_by_one = both_ways(x)
+        same_leaves(at_once, one_by_one)
+    assert_rounded(at_once.result(), oracle.true_values(TRUTHS[op], oracle.slices(x, 0)))

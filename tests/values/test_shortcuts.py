@@ -6,20 +6,14 @@ import data
 import jax
 import jax.numpy as jnp
 import numpy as np
+import oracle
 import pytest
 from catalogue import assert_keeps_promise
+from counters import counting
 from numpy.testing import assert_allclose, assert_array_equal
 from oracle import slices
 
 import jaxreduce as jr
-from jaxreduce import _cpu
-
-
-@contextlib.contextmanager
-def counting(kernels, counter, grows):
-    before = _cpu.counters()[counter]
-    yield
-    assert kernels == "cuda" or (_cpu.counters()[counter] > before) == grows
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((700_000,), 0), ((3, 9001), 1), ((9001, 40), 0)])
@@ -101,3 +95,49 @@ def test_the_gradient_of_many_distances_goes_feature_by_feature(x64, masked):
         lambda u, v: assert_allclose(u, v, 1e-9), gradient(a, b), (slopes.sum(1), -slopes.sum(0))
     )
     assert_allclose(jax.jvp(loss, (a, b), (a, 0 * b))[1], (slopes.sum(1) * a).sum(), 1e-9)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(("rows", "length"), [(3000, 2), (700, 5), (40, 300)])
+def test_pairs_and_constant_rows_need_no_slow_path(kernels, rows, length, axis):
+    x = data.normal((rows, length), np.float64)
+    x[rows // 2 :: 3] = x[rows // 2 :: 3, :1]
+    x[7], x[8, 1], x[9, 1] = np.inf, np.nan, -np.inf
+    x = x if axis else x.T.copy()
+    with counting(kernels, "redone", False), counting(kernels, "retried", True):
+        found = np.asarray(jr.std(x, axis))
+    assert_keeps_promise("std", found, slices(x, axis))
+    assert_keeps_promise("var", jr.var(x, axis), slices(x, axis))
+    corrected = [oracle.sticky_root(oracle.exact_variance(v, 1)) for v in slices(x, axis)[10:]]
+    oracle.assert_rounded(jr.std(x, axis, ddof=1)[10:], corrected)
+
+
+def test_pairs_at_the_ends_of_the_range(kernels):
+    x = np.vstack([data.full_range((300, 2), np.float64), data.normal((300, 2), np.float64)])
+    info = np.finfo(np.float64)
+    x[301:304] = [info.max, -info.max], [0, 3 * info.smallest_subnormal], [info.max, info.max]
+    x[304:400] *= 2.0**-1020
+    assert_keeps_promise("std", jr.std(x, 1), slices(x, 1))
+    narrow = x[400:].astype(np.float32)
+    assert_keeps_promise("std", jr.std(narrow, 1, np.float64), slices(narrow, 1), np.float64)
+
+
+@pytest.mark.parametrize("length", [4, 8])
+def test_equal_weights_of_doubles_need_no_slow_path(kernels, length):
+    x = data.normal((1500, length), np.float64)
+    weights = np.where(np.arange(1500) % 2, -0.1, 0.1)[:, None] * np.ones(length)
+    weights[5::7] = abs(data.normal(weights[5::7].shape, np.float64, 1))
+    with counting(kernels, "redone", False), counting(kernels, "retried", True):
+        found, total = map(np.asarray, jr.average(x, 1, weights, returned=True))
+    oracle.assert_rounded(found, list(map(oracle.exact_average, x, weights)))
+    oracle.assert_rounded(total, list(map(oracle.exact_sum, weights)))
+    weights[0, 1], weights[1], weights[2] = np.nan, np.inf, 0
+    assert np.isnan(jr.average(x, 1, weights)[:3]).all()
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e-21, 1, 3e18, 1e30])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_squares_of_bfloat16_that_a_float_cannot_hold(kernels, scale, axis):
+    x = (data.normal((33, 300)) * scale).astype(jnp.bfloat16)
+    for name in ("l2_norm", "sum_squares"):
+        assert_keeps_promise(name, getattr(jr, name)(x, axis), slices(x, axis))

@@ -64,7 +64,8 @@ class Driver {
         const Driver next = next_try();
         const Tiling again(next.layout_, range);
         next.run_tiles(again, {0, again.count()}, workspace);
-        if (kernel_.second_try && 2 * (redone += range.size()) > outputs.size()) skips_first_try_ = true;
+        if (kernel_.second_try && 2 * (redone += range.size()) > outputs.size())
+          skips_first_try_ = true;
       };
       if (skips_first_try_) return redo({outputs.begin, tiles[which.end - 1].end});
       if (layout_.kind == LayoutKind::kFewTerms) {

@@ -43,7 +43,7 @@ class LayoutChooser {
     if (problem_.exchange.list) return listed();
     if (rows && can_interleave()) return interleaved();
     if (rows && streams_rows && can_stream_across() && bytes_ * row_ >= kStreams * kStreamBytes)
- return one_row();
+      return one_row();
     if (rows && rows_are_long()) return long_rows();
 
     const bool few = has_few_terms();
@@ -143,7 +143,8 @@ class LayoutChooser {
     }
     if (layout_.tile > lanes_) layout_.tile = floor_to(layout_.tile, lanes_);
     // A long state is copied for each fold, so terms that need no tile come in longer stretches.
-    layout_.steps = tile_elements_ / lanes_ * (kernel_.adds_in_fixed_point() && reads_in_place() ? 16 : 1);
+    layout_.steps =
+        tile_elements_ / lanes_ * (kernel_.adds_in_fixed_point() && reads_in_place() ? 16 : 1);
     return layout_;
   }
 
@@ -205,10 +206,13 @@ class LayoutChooser {
     // Narrow tiles take more rows at a time. More rows of wide ones would overflow the TLB.
     const int64_t tile_lanes =
         std::min<int64_t>(layout_.tile, layout_.line) * layout_.inner * layout_.wrap;
-    layout_.steps = std::max<int64_t>(tile_elements_ / round_up(tile_lanes, lanes_), kernel_.min_block);
+    layout_.steps =
+        std::max<int64_t>(tile_elements_ / round_up(tile_lanes, lanes_), kernel_.min_block);
     if (axis_size() <= kMaxRowsTogether) layout_.steps = std::max<int>(layout_.steps, axis_size());
-    const bool whole_rows = layout_.line == columns_ && layout_.tile >= columns_ && layout_.inner == 1;
-    if (whole_rows && can_stream_across() && (layout_.wrap > 1 || rows_follow_each_other()) && bytes_ * columns_ * axis_size() >= kStreams * kLeastStreamBytes) {
+    const bool whole_rows =
+        layout_.line == columns_ && layout_.tile >= columns_ && layout_.inner == 1;
+    if (whole_rows && can_stream_across() && (layout_.wrap > 1 || rows_follow_each_other()) &&
+        bytes_ * columns_ * axis_size() >= kStreams * kLeastStreamBytes) {
       layout_.tile = columns_;
       stream_across();
     }

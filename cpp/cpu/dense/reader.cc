@@ -53,8 +53,9 @@ void Reader::read(const Operand (&operands)[kRoles], const Patch& patch, const K
   const bool at_once = patch.extent == Patch::kAtOnce;
   const bool guarded = operands[kMask].data || patch.ragged || panel.skip_nan;
   const DType stored = operands[kFirst].dtype;
-  const bool in_vectors = patch.pieces[kFirst].length ? staging_.padded(patch.length) == patch.length
-                                               : lies_in_vectors(operands[kFirst], patch, kFirst);
+  const bool in_vectors = patch.pieces[kFirst].length
+                              ? staging_.padded(patch.length) == patch.length
+                              : lies_in_vectors(operands[kFirst], patch, kFirst);
   truth = truth && stored != DType::kBool;
   const bool stays_narrow =
       kernel.narrow_dtypes >> int(stored) & 1 && in_vectors && !guarded && !truth;
@@ -99,8 +100,8 @@ bool Reader::lies_in_vectors(const Operand& operand, const Patch& patch, int rol
 
 bool Reader::lies_in_rows(const Operand& operand, const Patch& patch) const {
   const int64_t extent = staging_.padded(patch.length) * patch.runs + staging_.lanes;
-  return patch.runs > 1 && !patch.pieces[kFirst].length && patch.run_stride[kFirst] == 1 && patch.stride[kFirst] == patch.runs &&
-         patch.origin[kFirst] + extent <= operand.size;
+  return patch.runs > 1 && !patch.pieces[kFirst].length && patch.run_stride[kFirst] == 1 &&
+         patch.stride[kFirst] == patch.runs && patch.origin[kFirst] + extent <= operand.size;
 }
 
 Stream Reader::read_rows(const Source& source, const Patch& patch) {
@@ -217,10 +218,12 @@ void Reader::copy_pieces(const Source& source, const Patch& patch, int runs, cha
   const bool may_overread = !table && (source.operand.size - end) * bytes >= 64;
   if (may_overread && run_stride == length && (piece_bytes == 4 || piece_bytes == 8) &&
       staging_.padded(count) == count) {
-    return staging_.transpose({data, pitch * bytes, count, runs}, piece_bytes, to, count * piece_bytes);
+    return staging_.transpose({data, pitch * bytes, count, runs}, piece_bytes, to,
+                              count * piece_bytes);
   }
   staging_.copy_pieces({data, run_stride * bytes, runs, table, count, piece_bytes,
-                        table ? bytes : pitch * bytes, may_overread}, to);
+                        table ? bytes : pitch * bytes, may_overread},
+                       to);
 }
 
 Stream Reader::gather(const Source& source, const Patch& patch, int runs, int length) {
@@ -240,8 +243,7 @@ Stream Reader::gather(const Source& source, const Patch& patch, int runs, int le
   }
   if (!is_final) return convert(source, {spare_, length * bytes, runs, length});
   // The fold walks over as many bytes as were gathered. Often the next ones follow them.
-  const ptrdiff_t to_next = intptr_t(data) +
-                            (pieces.table ? pieces.table[0] * bytes : 0) +
+  const ptrdiff_t to_next = intptr_t(data) + (pieces.table ? pieces.table[0] * bytes : 0) +
                             runs * length * bytes - intptr_t(to);
   return {to, runs == 1 ? 0 : length * bytes, staging_.lanes * bytes,
           patch.extent == Patch::kPartial ? 0 : to_next};

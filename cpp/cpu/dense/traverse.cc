@@ -210,7 +210,8 @@ class Traversal {
     };
     const int per_stream = layout_.streams > 1 ? outputs_ / layout_.streams : 0;
     panel_.turn = layout_.turn;
-    for (int output = 0; output < per_stream; ++output) fold_rows(output, layout_.streams, per_stream);
+    for (int output = 0; output < per_stream; ++output)
+      fold_rows(output, layout_.streams, per_stream);
     panel_.turn = INT32_MAX;
     const int together = std::max<int64_t>(divide(capacity_, std::max<int64_t>(body, 1)), 1);
     for (int output = per_stream * layout_.streams; output < outputs_; output += together) {
@@ -234,13 +235,14 @@ class Traversal {
       const int fitting = capacity_ / steps & -vector_;
       const int most = lanes <= fitting ? lanes : fitting / lane_multiple_ * lane_multiple_;
       for (int lane = 0; lane < lanes; lane += most) {
-        Patch patch{.origin = start + axis_.stride * (step * wrap),
-                    .run_stride = axis_.stride * (apart * wrap),
-                    .stride = lane_stride_,
-                    .runs = steps,
-                    .length = std::min(most, lanes - lane),
-                    .ragged = ragged,
-                    .extent = apart > 1 || steps * wrap == axis_.size ? Patch::kComplete : Patch::kPartial};
+        Patch patch{
+            .origin = start + axis_.stride * (step * wrap),
+            .run_stride = axis_.stride * (apart * wrap),
+            .stride = lane_stride_,
+            .runs = steps,
+            .length = std::min(most, lanes - lane),
+            .ragged = ragged,
+            .extent = apart > 1 || steps * wrap == axis_.size ? Patch::kComplete : Patch::kPartial};
         if (problem_.row_order) {
           patch.origin = origin_;
           patch.run_order = {problem_.row_order + row + step, size_t(length - step)};
@@ -261,12 +263,14 @@ class Traversal {
     };
     const int64_t whole = divide(length, wrap), left = length - whole * wrap;
     // An odd distance keeps the streams in different sets of the caches.
-    const int64_t per_stream = layout_.streams > 1 && whole >= layout_.streams ? (whole / layout_.streams - 1) | 1 : 0;
+    const int64_t per_stream =
+        layout_.streams > 1 && whole >= layout_.streams ? (whole / layout_.streams - 1) | 1 : 0;
     for (int64_t step = 0; step < per_stream && !settled_; ++step) {
       fold_steps(step, layout_.streams, per_stream, lanes_, false);
       settled_ = all_outputs_settled();
     }
-    for (int64_t step = per_stream * layout_.streams; step < whole && !settled_; step += layout_.steps) {
+    for (int64_t step = per_stream * layout_.streams; step < whole && !settled_;
+         step += layout_.steps) {
       fold_steps(step, std::min<int64_t>(layout_.steps, whole - step), 1, lanes_, false);
       if (row + (step + layout_.steps) * wrap < layout_.rows) settled_ = all_outputs_settled();
     }

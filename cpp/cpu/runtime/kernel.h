@@ -34,10 +34,11 @@ struct Panel {
   int groups = 0;
   int turn = INT32_MAX;  // the most steps that a group takes before the next has its turn
   int state_pitch = 1;   // vectors from one group's states to the next's
-  bool fresh = false;  // the states hold nothing yet
+  bool fresh = false;    // the states hold nothing yet
   bool skip_nan = false;
-  DType stored = DType::kF64;  // if it is one of the kernel's narrow dtypes, the first operand has it
-  bool in_rows = false;   // each lane's terms lie together, and the kernel is to transpose them
+  DType stored =
+      DType::kF64;       // if it is one of the kernel's narrow dtypes, the first operand has it
+  bool in_rows = false;  // each lane's terms lie together, and the kernel is to transpose them
 
   // A term stands at position + step * position_step + lane_positions[group * pitch + lane].
   int64_t position = 0;
@@ -67,7 +68,7 @@ struct Kernel : ReducerInfo {
   const Staging* staging;  // of the instruction set that it was compiled for
   int word_bytes;
   int min_block;
-  FloatMode mode;       // in which fold, merge and reduce must be called
+  FloatMode mode;          // in which fold, merge and reduce must be called
   uint32_t narrow_dtypes;  // a bit for each that it widens itself, if it is unmasked
   const Kernel* second_try;
   void (*clear)(States states, int groups);

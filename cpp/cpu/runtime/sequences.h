@@ -14,8 +14,8 @@ namespace jaxreduce::cpu {
 struct SoftmaxKernels {
   // Writes whole vectors of each part. Whole vectors of rows, and one more of elements, are read.
   // Meanwhile as many bytes are prefetched from `next` on.
-  void (*find_parts)(const char* x, const char* next, int rows, int64_t length, const Options& options,
-                     char* const* parts);
+  void (*find_parts)(const char* x, const char* next, int rows, int64_t length,
+                     const Options& options, char* const* parts);
   // Each element has its own peak and scaled sum, or else they all have the first.
   void (*give_probabilities)(const char* x, const char* peaks, const char* scaled_sums, bool shared,
                              int count, char* to);

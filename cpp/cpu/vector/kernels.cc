@@ -131,8 +131,10 @@ struct Compiled {
   static constexpr bool kIsPlain = R::kOperands == 1 && R::kMinBlock < kMaxBlock;
   static constexpr bool kIsCommon = kIsPlain && sizeof(Input) == 4;
   // Converting into a tile leaves memory idle meanwhile, so common cases have loops of their own.
-  static constexpr bool kReadsBFloat16 = std::is_same_v<Input, float> && (kIsPlain || !std::is_void_v<typename R::FirstRead>);
-  static constexpr bool kReadsBytes = kIsPlain && !kIsFloat<Input> && sizeof(State) == sizeof(Lanes<Input>);
+  static constexpr bool kReadsBFloat16 =
+      std::is_same_v<Input, float> && (kIsPlain || !std::is_void_v<typename R::FirstRead>);
+  static constexpr bool kReadsBytes =
+      kIsPlain && !kIsFloat<Input> && sizeof(State) == sizeof(Lanes<Input>);
   static constexpr uint32_t kNarrowDTypes =
       kReadsBFloat16 << int(DType::kBF16) | kReadsBytes << int(DType::kBool) |
       kReadsBytes << int(DType::kU8) | kReadsBytes << int(DType::kI8);
@@ -142,7 +144,8 @@ struct Compiled {
   JR_INLINE static void visit_block(const Panel& panel, Visit visit) {
     if (panel.streams[kMask].data) return visit(Tag<Block<Input, Input, R::kOperands, true>>{});
     if constexpr (kReadsBFloat16) {
-      if (panel.stored == DType::kBF16) return visit(Tag<Block<Input, BFloat16, R::kOperands, false>>{});
+      if (panel.stored == DType::kBF16)
+        return visit(Tag<Block<Input, BFloat16, R::kOperands, false>>{});
     } else if constexpr (kReadsBytes) {
       if (panel.stored == DType::kI8) return visit(Tag<Block<Input, int8_t, 1, false>>{});
       if (size_of(panel.stored) == 1) return visit(Tag<Block<Input, uint8_t, 1, false>>{});

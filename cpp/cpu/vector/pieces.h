@@ -48,7 +48,8 @@ JR_INLINE void copy_pieces_in_moves(const cpu::PieceRuns pieces, char* to) {
       char* into = to + run * to_pitch;
 #pragma GCC unroll 2
       for (int i = 0; i < pieces.count; ++i, into += bytes) {
-        const char* const from = origin + (pieces.offsets ? pieces.offsets[i] : i) * pieces.element_bytes;
+        const char* const from =
+            origin + (pieces.offsets ? pieces.offsets[i] : i) * pieces.element_bytes;
 #pragma GCC unroll 4
         for (int r = 0; r < kRuns; ++r) copy(into + r * to_pitch, from + r * pieces.pitch);
       }

@@ -74,7 +74,8 @@ JR_INLINE auto sum_long_row(const char* row, int64_t length, ptrdiff_t ahead) {
 }
 
 template <class T>
-JR_INLINE auto sum_short_rows(const char* rows, int length, ptrdiff_t ahead, const RowTransposer& transpose) {
+JR_INLINE auto sum_short_rows(const char* rows, int length, ptrdiff_t ahead,
+                              const RowTransposer& transpose) {
   using V = Lanes<T>;
   V columns[kShortRowBytes / sizeof(T)];
   if constexpr (sizeof(T) == 4) {
@@ -96,8 +97,8 @@ JR_INLINE auto sum_short_rows(const char* rows, int length, ptrdiff_t ahead, con
 }
 
 template <class T>
-void find_parts(const char* x, const char* next, int rows, int64_t length, const Options& shared_options,
-                char* const* parts) {
+void find_parts(const char* x, const char* next, int rows, int64_t length,
+                const Options& shared_options, char* const* parts) {
   using R = ExponentialSum<T>;
   const Options options = shared_options;
   const ptrdiff_t ahead = intptr_t(next) - intptr_t(x);
@@ -110,7 +111,8 @@ void find_parts(const char* x, const char* next, int rows, int64_t length, const
     } else {
       for (int i = 0; i < live; ++i) {
         const auto own = lane_numbers<double>() == double(i);
-        for_each_word<R>(state, sum_long_row<T>(x + (first + i) * length * sizeof(T), length, ahead),
+        for_each_word<R>(state,
+                         sum_long_row<T>(x + (first + i) * length * sizeof(T), length, ahead),
                          [&](F64 others, F64 row) JR_LAMBDA { return select(own, row, others); });
       }
     }

@@ -14,7 +14,7 @@ class OneTerm : public BlockReading<OneTerm<T>, T> {
  public:
   static constexpr bool kGuarded = false;
 
-  JR_INLINE explicit OneTerm(const char* from) { memcpy(&term_, from, sizeof term_); }
+  JR_INLINE explicit OneTerm(const char* from) : term_(ArrayBlock<T>(from, 1).raw(0)) {}
 
   JR_INLINE static int size() { return 1; }
   JR_INLINE Lanes<T> raw(int, int = kFirst) const { return term_; }

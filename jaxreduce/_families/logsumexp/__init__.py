@@ -218,15 +218,21 @@ def _(groups: None, y: Array, complement: Array, dy: Array, _: object) -> tuple[
 
 
 @differentiable
-def log_softmax(groups: Along, x: Array, parts: Outputs) -> Array:
+def log_softmax(groups: Along, x: Array) -> Array:
     """In working precision."""
+    return _log_softmax(groups, x, parts_of(groups, x, with_log=True))
+
+
+def _log_softmax(groups: Along, x: Array, parts: Outputs) -> Array:
     drops = shifted(widen(x), parts["peak"], groups.mask)
     return keep(groups.mask, drops - parts["log_sum"], -jnp.inf)
 
 
 @log_softmax.derivative
-def _(groups: Along, x: Array, parts: Outputs, dx: Array, _: object) -> tuple[Array, Array]:
+def _(groups: Along, x: Array, dx: Array) -> tuple[Array, Array]:
     """d log y = (dx - dx at the dominant class) - sum((y - dominant) dx)."""
+    # Probabilities of the gradient's own dtype cost no memory, since it overwrites them.
+    parts = parts_of(groups, x, with_log=True, probabilities=x.dtype == dtypes.working(x.dtype))
     y = softmax(groups, x, parts, quickly=True)
     rest = _less_dominant(None, y, parts["complement"])
     dx = keep(groups.mask, widen(dx, rest.dtype))
@@ -234,7 +240,7 @@ def _(groups: Along, x: Array, parts: Outputs, dx: Array, _: object) -> tuple[Ar
     # subtraction would transpose to a negated copy of the whole cotangent.
     small = groups.spread(-groups.dot(rest, dx), y)
     large = groups.spread(-groups.total(dx, y > DOMINANT), y)
-    return log_softmax(groups, x, parts), keep(groups.mask, (dx + large) + small)
+    return _log_softmax(groups, x, parts), keep(groups.mask, (dx + large) + small)
 
 
 def _is_label(x: Array, labels: Array, axis: int) -> Array:

@@ -40,7 +40,7 @@ def _probabilities(
     x = x if dtypes.is_inexact(x.dtype) else x.astype(peak.dtype)
     whole = Operands(x, None, mask).map(lambda v: stretched(v, shape).reshape(view))
     given = [whole.x, stretched(peak, own), stretched(size, own), whole.mask]
-    return ffi.on_sequences(platform, "softmax", [(view, dtype)], given)[0].reshape(shape)
+    return ffi.on_sequences(platform, "softmax", [(shape, dtype)], given)[0]
 
 
 def _plain_probabilities(
@@ -124,7 +124,8 @@ class LogSumExp(Operation):
         is_local = shard.platform == "cpu" and not peers and dtypes.is_inexact(operands.x.dtype)
         if view and in_rows and fits and is_local:
             rows = operands.map(lambda x: stretched(x, shape).reshape(view))
-            shapes = [view] * (self.op == "softmax") + [view[:1]] * len(wanted)
+            # In the shape of x, a derivative's element-wise code can overwrite the probabilities.
+            shapes = [shape] * (self.op == "softmax") + [view[:1]] * len(wanted)
             results = [*zip(shapes, wanted, strict=False)]
             found = ffi.on_sequences("cpu", "row_softmax", results, [rows.x, rows.mask], op=self.op)
             return self._results(shard.signature, order, found)
