@@ -37,19 +37,30 @@ Cell = tuple[str, Callable[[], Contest]]
 
 
 @functools.cache
-def _reference_library() -> ctypes.CDLL:
-    source = Path(__file__).with_name("read.cu" if ON_GPU else "read.cc")
-    gpu, cpu = "nvcc -arch=native -Xcompiler -fPIC", "c++ -march=native -pthread -fPIC"
+def _library(name: str) -> ctypes.CDLL:
+    source = Path(__file__).with_name(name)
+    gpu, cpu = "nvcc -arch=native -Xcompiler -fPIC", "c++ -march=native -pthread -fPIC -w"
     with tempfile.TemporaryDirectory() as folder:
-        target = Path(folder) / "read.so"
-        flags = ["-std=c++20", "-O3", "-shared", source, "-o", target]
-        subprocess.run([*(gpu if ON_GPU else cpu).split(), *flags], check=True)
+        target = Path(folder) / f"{source.stem}.so"
+        flags = ["-std=c++20", "-O3", "-shared", "-I", jax.ffi.include_dir(), source, "-o", target]
+        subprocess.run([*(gpu if source.suffix == ".cu" else cpu).split(), *flags], check=True)
         return ctypes.CDLL(str(target))
+
+
+@functools.cache
+def _bare_target() -> str:
+    jax.ffi.register_ffi_target("bare", jax.ffi.pycapsule(_library("bare.cc").bare))
+    return "bare"
+
+
+def bare_handler(shape: tuple[int, ...]) -> Callable[..., Any]:
+    """The custom call of bare.cc, for a result of this shape."""
+    return jax.ffi.ffi_call(_bare_target(), jax.ShapeDtypeStruct(shape, np.float32))
 
 
 def native(function: str, *arrays: jax.Array) -> Callable[[], Any]:
     """A function of read.cc or read.cu, over the arrays' own memory."""
-    call = getattr(_reference_library(), function)
+    call = getattr(_library("read.cu" if ON_GPU else "read.cc"), function)
     cores = len(os.sched_getaffinity(0))
     calls = [
         (

@@ -69,12 +69,15 @@ def products(size: int, peers: bool) -> Iterator[Cell]:
         for subscripts in (plain, "mk,nk->mn"):
             yield _product(subscripts, subscripts, (rows, 768, 50257))
     yield _product(plain, plain, (1, 768, 3072))
+    for sizes in ((500_000, 3, 3), (100_000, 16, 4), (3, 3, 500_000), (341_968, 8, 1)):
+        yield _product(plain, plain, sizes)
+    for dtype in (np.float32, np.float64):
+        yield _product(f"{jnp.dtype(dtype)} batches", "bmk,bkn->bmn", (200_000, 3, 3, 3), dtype)
     yield _product("a weight's gradient", "km,kn->mn", (256, 32768, 256))
     for dtype in (jnp.bfloat16, jnp.float16, jnp.float64):
         yield _product(jnp.dtype(dtype).name, plain, layer, dtype)
     yield _product("bfloat16 into float32", plain, (2048, 64, 2048), jnp.bfloat16, np.float32)
 
-    orthogonal = functools.cache(lambda shape: np.linalg.qr(normal(shape))[0])
     awkward: dict[str, Draw] = {
         "rows of zeros": lambda shape: normal(shape) * (RNG.random((shape[0], 1)) < 0.5),
         "one-hot rows": lambda shape: np.eye(shape[1])[RNG.integers(shape[1], size=shape[0])],
@@ -89,9 +92,22 @@ def products(size: int, peers: bool) -> Iterator[Cell]:
     }
     for label, draw in both.items():
         yield _product(label, plain, square, draws=(draw, draw))
-    yield _product("QᵀQ", "km,kn->mn", square, draws=(orthogonal, orthogonal))
     for label, backward in (("forward", False), ("backward", True)):
         yield (
             f"3 × 3 convolution of 32 × 56 × 56 × 64, {label}",
             functools.partial(_convolution, backward),
         )
+    for stride in (2, 4, 8, 16):
+        label = f"transposed convolution, kernel and stride {stride}"
+        yield label, functools.partial(_transposed, stride, stride)
+    yield "transposed convolution, kernel 3 and stride 2", functools.partial(_transposed, 3, 2)
+
+
+def _transposed(kernel: int, stride: int) -> Contest:
+    def run(module: Any, x: jax.Array, w: jax.Array) -> jax.Array:
+        padding, numbers = [(kernel - 1, kernel - 1)] * 2, ("NHWC", "HWIO", "NHWC")
+        return module.conv_general_dilated(x, w, (1, 1), padding, (stride, stride), None, numbers)
+
+    shapes = (8, 128 // stride, 128 // stride, 64), (kernel, kernel, 64, 32)
+    arrays = (jnp.asarray(normal(shape), np.float32) for shape in shapes)
+    return _contest(*(functools.partial(run, module) for module in (jr, lax)), *arrays)

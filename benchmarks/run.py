@@ -14,6 +14,7 @@ import reductions
 import segments
 import sharded
 import streams
+import structured
 import sweep
 import tables
 from harness import ON_GPU, measure
@@ -45,6 +46,9 @@ SUITES = {
         segments.segment_softmaxes,
         sharded.sharded,
         products.products,
+        structured.structured,
+        structured.layers,
+        structured.tiny,
         models.models,
         streams.accumulators,
         streams.streams,
@@ -54,7 +58,7 @@ SUITES = {
         analysis.weighted_means,
     )
 }
-FIXED_SIZES = ("small", "eager", "awkward", "ties", "sharded", "products", "streams", "models")
+FIXED_SIZES = ("small", "eager", "awkward", "ties", "sharded", "products", "structured", "layers", "tiny", "streams", "models")
 
 
 def main() -> None:

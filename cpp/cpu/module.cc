@@ -24,11 +24,12 @@ class Backend final : Threads {
   using Context = ffi::ThreadPool;
   static constexpr bool kIsDevice = false;
 
-  Backend(ffi::ThreadPool& pool, const Call&) : pool_(pool) {}
+  Backend(ffi::ThreadPool& pool, const Call& call) : pool_(pool), call_(call) {}
 
   const Registry& registry() const { return set_.registry; }
 
   void run(const Problem& problem, const ReducerInfo& reducer) {
+    if (set_.run_tiny(call_.op, problem, reducer)) return;
     const Kernel& kernel = static_cast<const Kernel&>(reducer);
     cpu::run(problem, kernel, *kernel.staging, *this);
   }
@@ -39,6 +40,7 @@ class Backend final : Threads {
   }
 
   void run(const MatmulProblem& matmul, const ReducerInfo& reducer) {
+    if (set_.run_tiny(call_.op, matmul.dots, reducer)) return;
     run_matmul(matmul, static_cast<const Kernel&>(reducer), set_, *this);
   }
 
@@ -54,6 +56,7 @@ class Backend final : Threads {
 
   const InstructionSet& set_ = instruction_set();
   ffi::ThreadPool& pool_;
+  const Call& call_;
 };
 
 // The fields of Kernel in jaxreduce/_kernels/catalogue.py.
@@ -109,14 +112,15 @@ NB_MODULE(_cpu, module) {
   module.def("stream_rows", [](bool wanted) { return streams_rows.exchange(wanted); });
   module.def("counters", [] {
     nb::dict totals;
-    totals["calls"] = counters.calls.load();
+    totals["calls"] = counters.calls + counters.tiny;
+    totals["tiny"] = counters.tiny.load();
     totals["tasks"] = counters.tasks.load();
     totals["redone"] = counters.redone.load();
     totals["retried"] = counters.retried.load();
     totals["streamed"] = counters.streamed.load();
     totals["tables"] = counters.tables.load();
+    totals["small"] = counters.small.load();
     totals["tiles"] = counters.tiles.load();
-    totals["compensated"] = counters.compensated.load();
     totals["stopped"] = counters.stopped.load();
     totals["largest_heap"] = counters.largest_heap.exchange(0);  // since the last look
     return totals;

@@ -13,10 +13,12 @@ struct TermRange {
 
   template <class Block>
   JR_INLINE void fold(const Block& block, int role) {
+    TermRange own = *this;  // a copy that no load can alias
     block.peek_each([&](int i) JR_LAMBDA {
       const F64 x = block.get(i, kNan, role);
-      merge({x, x});
+      own.merge({x, x});
     });
+    *this = own;
   }
 
   JR_INLINE void merge(const TermRange& other) {

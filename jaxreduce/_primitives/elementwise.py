@@ -61,7 +61,7 @@ def _bits(x: Array) -> Array:
     return lax.bitcast_convert_type(lax.stop_gradient(x), np.dtype(f"int{8 * x.dtype.itemsize}"))
 
 
-def _ordinal(x: Array) -> Array:
+def ordinal(x: Array) -> Array:
     """How many floats lie from 0 to `x`. LLVM would turn a plainer test of bits into `x == 0`."""
     bits = _bits(x)
     sign = bits >> (8 * x.dtype.itemsize - 1)
@@ -71,7 +71,7 @@ def _ordinal(x: Array) -> Array:
 def same(a: Array, b: Array) -> Array:
     """a == b for real floats of one dtype."""
     a, b = (x.astype(dtypes.native(x.dtype)) for x in (a, b))
-    return (_ordinal(a) == _ordinal(b)) & ~jnp.isnan(a)
+    return (ordinal(a) == ordinal(b)) & ~jnp.isnan(a)
 
 
 def scaled(x: Array, factor: Array | float) -> Array:

@@ -132,8 +132,8 @@ def test_whole_numbers_too_large_for_a_double_to_add(kernels):
 
 def test_outputs_that_cancel_are_summed_again(cpu):
     a, b = structured("orthogonal", 64, 300, 64)
-    assert counted("compensated", jr.matmul, a, b)[1]
-    assert not counted("compensated", jr.matmul, *structured("whole", 64, 300, 64))[1]
+    assert counted("retried", jr.matmul, a, b)[1]
+    assert not counted("retried", jr.matmul, *structured("whole", 64, 300, 64))[1]
 
 
 def test_a_row_has_the_same_bits_wherever_it_stands(kernels):

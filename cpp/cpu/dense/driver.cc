@@ -252,9 +252,8 @@ void prefer_huge_results(const Problem& problem, int64_t outputs) {
 }
 
 void run_outputs(const Problem& problem, const Kernel& kernel, const Staging& staging,
-                 Threads& threads) {
-  const Range outputs{0, problem.plan.kept.count};
-  if (outputs.size() == 0) return;
+                 Range outputs, Threads& threads) {
+  if (outputs.size() <= 0) return;
   if (problem.reads_twice) return read_blocks_twice(problem, kernel, staging, outputs, threads);
   Driver(problem, kernel, staging).run(outputs, threads);
 }
@@ -264,7 +263,7 @@ void run(const Problem& problem, const Kernel& kernel, const Staging& staging, T
   const FloatEnvironment environment(FloatEnvironment::kNearest);
   if (problem.stage == Stage::kWhole) {
     prefer_huge_results(problem, problem.plan.kept.count);
-    run_outputs(problem, kernel, staging, threads);
+    run_outputs(problem, kernel, staging, {0, problem.plan.kept.count}, threads);
   } else if (problem.exchange.count > 0) {
     problem.stage == Stage::kPartial ? emit_states(problem, kernel, staging, threads)
                                      : combine_states(problem, kernel, staging, threads);

@@ -1,7 +1,7 @@
 // Runs a problem: it deals tiles to threads, and gives undecided outputs to the slow path.
 #pragma once
 
-#include "cpu/runtime/kernel.h"
+#include "cpu/dense/layout.h"
 #include "cpu/runtime/threads.h"
 
 namespace jaxreduce::cpu {
@@ -11,6 +11,6 @@ void run(const Problem& problem, const Kernel& kernel, const Staging& staging, T
 // The two steps of `run` for a whole problem.
 void prefer_huge_results(const Problem& problem, int64_t outputs);
 void run_outputs(const Problem& problem, const Kernel& kernel, const Staging& staging,
-                 Threads& threads);
+                 Range outputs, Threads& threads);
 
 }  // namespace jaxreduce::cpu

@@ -47,6 +47,11 @@ class Reader {
   void read(const Operand (&operands)[kRoles], const Patch& patch, const Kernel& kernel, bool truth,
             Panel& panel);
 
+  // One operand alone. The result's steps are the patch's runs.
+  Stream read_operand(const Operand& operand, int role, const Patch& patch, DType type) {
+    return read_one({operand, type, false, role}, patch);
+  }
+
   // To be called when the mask's table changes.
   void forget_mask() { staged_key_.runs = 0; }
 

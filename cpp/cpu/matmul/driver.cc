@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "cpu/dense/driver.h"
+#include "cpu/matmul/small.h"
 #include "cpu/matmul/sums.h"
 #include "cpu/runtime/counters.h"
 #include "cpu/runtime/float_environment.h"
@@ -14,8 +15,13 @@
 namespace jaxreduce::cpu {
 namespace {
 
-// Redoing one output in so many takes as long as another pass over the tile.
-constexpr size_t kOverlapBreakEven = 256, kCompensationBreakEven = 32;
+// Summing one output alone takes as long as so many plain ones of a tile.
+constexpr int kRedoCost = 256;
+
+struct Cell {
+  int row;
+  int column;
+};
 
 class TileDriver {
  public:
@@ -24,25 +30,67 @@ class TileDriver {
       : dots_(dots), kernel_(kernel), set_(set), tile_(tile), threads_(threads) {}
 
   void run() {
-    const bool plain = kernel_.input == DType::kF32;
-    tile_.sum(plain ? Summation::kPlain : Summation::kCompensated, *sums_, threads_);
+    using enum Summation;
+    const bool floats = kernel_.input == DType::kF32;
+    tile_.sum(floats ? kPlain : kCompensated, *sums_, threads_);
     if (dots_.stage == Stage::kPartial) return write_states();
-    write_results();
-    settle_zeros();
-    if (plain && undecided_.size() * kCompensationBreakEven > cost()) {
-      counters.compensated += undecided_.size();
-      tile_.sum(Summation::kCompensated, *sums_, threads_);
-      write_results();
-      settle_zeros();
+    write_results(true);
+    if (undecided_ == 0) return;
+    const auto step = [&](Summation summation, int cost) {
+      if (!pays(cost)) return;
+      counters.retried += undecided_;
+      tile_.sum(summation, *sums_, threads_);
+      write_results(false);
+    };
+    if (floats) {
+      if (pays(1) && sums_are_lost_in_their_bounds()) step(kMagnitudes, 1);
+      step(kCompensated, 4);
+    } else if (has_infinity(sums_->of_rows, sums_->rows) || has_infinity(sums_->of_columns, sums_->columns)) {
+      step(kSigns, 1);
     }
-    if (undecided_.empty()) return;
-    counters.redone += undecided_.size();
-    threads_.run(undecided_.size(), [&](int64_t i) { redo(undecided_[i]); });
+    step(kThreeWords, 14);
+    step(kFourWords, 20);
+    if (undecided_ == 0) return;
+    counters.redone += undecided_;
+    threads_.run(tile_.rows.count, [&](int row) {
+      for_each_column(pending(row), [&](int column) { redo({row, column}); });
+    });
   }
 
  private:
-  // Of a pass, in outputs. A tile of few rows is bound by reading its columns.
-  size_t cost() const { return std::max(tile_.rows.count, 8) * tile_.columns.count; }
+  // Whether a pass is quicker than redoing what is undecided. One of few rows is bound by reading.
+  bool pays(int cost) const {
+    return undecided_ * kRedoCost > cost * std::max(tile_.rows.count, 8) * tile_.columns.count;
+  }
+
+  static bool has_infinity(const Measures& measures, int lanes) {
+    return std::count(measures.size, measures.size + lanes, kInfinity) > 0;
+  }
+
+  // That is so where the products are tiny beside the operands. What cancels leaves more than that.
+  bool sums_are_lost_in_their_bounds() const {
+    int64_t lost = 0, seen = 0;
+    double radii[kMaxSide];
+    for (int row = 0; row < tile_.rows.count; row += 7) {
+      set_.matmul->bound(*sums_, row, radii);
+      for_each_column(pending(row), [&](int column) {
+        ++seen;
+        lost += magnitude(sums_->words[0][row * sums_->pitch + column]) < radii[column] * 64;
+      });
+    }
+    return 4 * lost >= seen;
+  }
+
+  // A bit for each undecided output of each vector of a row.
+  uint16_t* pending(int row) const { return pending_->bits + row * groups_; }
+
+  template <class Visit>
+  void for_each_column(const uint16_t* flags, Visit visit) const {
+    for (int group = 0; group < groups_; ++group) {
+      for (unsigned bits = flags[group]; bits; bits &= bits - 1)
+        visit(group * set_.staging->lanes + std::countr_zero(bits));
+    }
+  }
 
   int64_t output_at(int row, int column) const {
     return tile_.origin[kResult] + tile_.rows.results[row].offset +
@@ -53,60 +101,37 @@ class TileDriver {
     return dots_.results[0].data + output_at(row, column) * size_of(dots_.results[0].dtype);
   }
 
-  void write_results() {
-    const DType from = sums_->summation == Summation::kPlain ? DType::kF32 : DType::kF64;
+  // A later pass writes a whole row only if it decides all that was decided before.
+  void write_results(bool is_first) {
+    const DType from = sums_->summation <= Summation::kMagnitudes ? DType::kF32 : DType::kF64;
     const DType to = dots_.results[0].dtype;
-    const int lanes = set_.staging->lanes, columns = tile_.columns.count;
-    alignas(64) char values[(kMaxSide + kMaxLanes) * sizeof(double)];
+    const int columns = tile_.columns.count;
+    alignas(64) char values[(kMaxSide + kMaxLanes) * sizeof(double)], narrowed[sizeof values];
     uint16_t flags[kMaxSide / 4];
-    undecided_.clear();
+    undecided_ = 0;
     for (int row = 0; row < tile_.rows.count; ++row) {
-      const bool any = set_.matmul->round(*sums_, row, dots_.options.format, values, flags);
-      if (tile_.columns.results->run > 1 || columns == 1) {
+      set_.matmul->round(*sums_, row, dots_.options.format, values, flags);
+      bool is_whole = true;
+      for (int group = 0; group < groups_; ++group) {
+        const uint16_t before = is_first ? 0xffff : pending(row)[group];
+        is_whole &= (flags[group] & ~before) == 0;
+        if ((pending(row)[group] = flags[group] & before)) undecided_ += std::popcount(pending(row)[group]);
+        flags[group] = before & ~flags[group];
+      }
+      if (is_whole && (tile_.columns.results->run > 1 || columns == 1)) {
         for (int column = 0, run; column < columns; column += run) {
           run = tile_.columns.results[column].run;
-          set_.staging->store(values + column * size_of(from), from, result_at(row, column), to,
-                              run);
+          set_.staging->store(values + column * size_of(from), from, result_at(row, column), to, run);
         }
-      } else {
-        fold_row(values, from, row);
+        continue;
       }
-      for (int group = 0; any && group * lanes < columns; ++group) {
-        for (unsigned bits = flags[group]; bits; bits &= bits - 1)
-          undecided_.push_back({uint16_t(row), uint16_t(group * lanes + std::countr_zero(bits))});
-      }
+      set_.staging->store(values, from, narrowed, to, columns);
+      visit_size(size_of(to), [&]<class Bits>(Tag<Bits>) {
+        for_each_column(flags, [&](int column) {
+          if (column < columns) std::memcpy(result_at(row, column), narrowed + column * sizeof(Bits), sizeof(Bits));
+        });
+      });
     }
-  }
-
-  void fold_row(const char* values, DType from, int row) const {
-    alignas(64) char narrowed[kMaxSide * sizeof(double)];
-    const DType to = dots_.results[0].dtype;
-    set_.staging->store(values, from, narrowed, to, tile_.columns.count);
-    visit_size(size_of(to), [&]<class Bits>(Tag<Bits>) {
-      for (int column = 0; column < tile_.columns.count; ++column)
-        std::memcpy(result_at(row, column), narrowed + column * sizeof(Bits), sizeof(Bits));
-    });
-  }
-
-  // No bound tells 0 from the least float, and sparse operands give many zeros.
-  void settle_zeros() {
-    if (undecided_.size() * kOverlapBreakEven <= cost()) return;
-    const auto is_zero = [&](Cell cell) {
-      const int at = cell.row * sums_->pitch + cell.column;
-      return sums_->heads[at] == 0 &&
-             (sums_->summation == Summation::kPlain || sums_->tails[at] == 0);
-    };
-    std::vector<Cell> zeros;
-    zeros.reserve(undecided_.size());
-    std::ranges::copy_if(undecided_, std::back_inserter(zeros), is_zero);
-    if (zeros.size() * kOverlapBreakEven <= cost()) return;
-    std::erase_if(undecided_, is_zero);
-    const size_t overlapping = tile_.partition_by_overlap(zeros);
-    undecided_.insert(undecided_.end(), zeros.begin(), zeros.begin() + overlapping);
-    visit_size(size_of(dots_.results[0].dtype), [&]<class Bits>(Tag<Bits>) {
-      for (size_t i = overlapping; i < zeros.size(); ++i)
-        std::memset(result_at(zeros[i].row, zeros[i].column), 0, sizeof(Bits));
-    });
   }
 
   void redo(Cell cell) const {
@@ -122,7 +147,7 @@ class TileDriver {
       operand.size -= offset;
     }
     OneThread alone;
-    run_outputs(one, kernel_, *set_.staging, alone);
+    run_outputs(one, kernel_, *set_.staging, {0, 1}, alone);
   }
 
   void write_states() const {
@@ -138,10 +163,10 @@ class TileDriver {
         }
       };
       if (sums_->summation == Summation::kPlain) {
-        write([&](int at, double radius) { return Estimate{sums_->heads[at], radius}.state(); });
+        write([&](int at, double radius) { return Estimate{sums_->words[0][at], radius}.state(); });
       } else {
         write([&](int at, double radius) {
-          const auto [head, tail] = two_sum(sums_->heads[at], sums_->tails[at]);
+          const auto [head, tail] = two_sum(sums_->words[0][at], sums_->words[1][at]);
           if (radius != 0) radius += magnitude(tail) * 0x1p-51;
           return ExactSum<Product<double>>::State{{head, {tail + radius, radius - tail}}, 0};
         });
@@ -155,7 +180,12 @@ class TileDriver {
   const MatmulTile& tile_;
   Threads& threads_;
   const OffStack<TileSums> sums_;
-  std::vector<Cell> undecided_;
+  struct Pending {
+    uint16_t bits[kMaxTileOutputs / 4];
+  };
+  const OffStack<Pending> pending_;
+  const int groups_ = set_.staging->groups(tile_.columns.count);
+  int64_t undecided_ = 0;
 };
 
 // Whether the call is for results, or for the fast states of all the outputs, end to end.
@@ -173,6 +203,7 @@ void run_matmul(const MatmulProblem& matmul, const Kernel& kernel, const Instruc
   const Problem& dots = matmul.dots;
   const StateExchange& exchange = dots.exchange;
   const int64_t outputs = dots.plan.kept.count;
+  if (!getenv("NOSMALL") && run_small_products(dots, kernel, *set.staging, threads)) return;
   const MatmulShape shape(dots, threads.size());
   if (dots.operands[kMask].data || !shape.suits_tiles() || !wants_every_estimate(dots, kernel))
     return run(dots, kernel, *set.staging, threads);

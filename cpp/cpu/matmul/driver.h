@@ -1,9 +1,5 @@
-// Runs a matmul. An output is decided by the first of these that can:
-//
-//   1. plain sums in double precision, for products of floats;
-//   2. seeing that all its products are zero, where a tile has many such outputs;
-//   3. compensated sums, where a tile has many undecided outputs;
-//   4. the dense driver's exact dot product.
+// Runs a matmul. A tile is summed again by each further Summation while that is quicker than giving
+// its undecided outputs, one by one, to the dense driver's exact dot product.
 #pragma once
 
 #include "core/matmul.h"

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "cpu/runtime/counters.h"
+#include "cpu/runtime/float_environment.h"
 #include "cpu/runtime/memory.h"
 #include "math/double_word.h"
 
@@ -42,24 +43,13 @@ void merge(Measures& into, const Measures& from, int lanes, Summation summation)
   }
 }
 
-void merge(TileSums& into, const TileSums& from) {
+void merge(TileSums& into, const TileSums& from, const MatmulKernels& kernels) {
   merge(into.of_rows, from.of_rows, into.rows, into.summation);
   merge(into.of_columns, from.of_columns, into.columns, into.summation);
-  const int count = into.rows * into.pitch;
-  const bool plain = into.summation == Summation::kPlain;
-  if (into.blocks == 0) {
-    std::copy_n(from.heads, count, into.heads);
-    std::copy_n(from.tails, plain ? 0 : count, into.tails);
-  } else if (plain) {
-    for (int i = 0; i < count; ++i) into.heads[i] += from.heads[i];
-  } else {
-    for (int i = 0; i < count; ++i) {
-      Wide sum{into.heads[i], into.tails[i]};
-      accumulate(sum, {from.heads[i], from.tails[i]});
-      into.heads[i] = sum.head;
-      into.tails[i] = sum.tail;
-    }
-  }
+  kernels.merge(into, from);
+  into.all_overlap |= from.all_overlap;
+  for (int i = 0; !into.all_overlap && i < into.rows * into.pitch; ++i)
+    into.overlaps[i] = from.overlaps[i] | (into.blocks > 0 ? into.overlaps[i] : 0);
   into.blocks += from.blocks + 1;
 }
 
@@ -116,18 +106,38 @@ void MatmulTile::start(Summation summation, TileSums& sums) const {
   sums.pitch = round_up(columns.count, kMaxLanes) + 8;  // so that rows use all sets of the cache
   sums.depth = std::min<int64_t>(shape_.depth, shape_.terms);
   sums.blocks = 0;
+  sums.scales[0] = sums.scales[1] = 1;
+  sums.has_negative = true;
+  sums.all_overlap = summation == Summation::kMagnitudes || summation == Summation::kSigns;
   clear(sums.of_rows, rows.count);
   clear(sums.of_columns, columns.count);
+}
+
+// The largest element of each side goes to about 2^495, if that is upward.
+void MatmulTile::choose_scales(TileSums& sums) const {
+  const OffStack<Packed> packed;
+  Survey found[2];
+  for_each_block(0, shape_.terms, [&](const Submatrix& of_rows, const Submatrix& of_columns) {
+    for (const bool second : {false, true}) {
+      const Submatrix& side = second ? of_columns : of_rows;
+      kernels_.pack(side, sums.summation, 1, packed->rows, second ? sums.of_columns : sums.of_rows);
+      kernels_.survey(packed->rows, side.lane_count, side.depth, found[second]);
+    }
+  });
+  for (int k = 0; k < 2; ++k) sums.scales[k] = 0x1p495 / clamp(binade(found[k].largest), 0x1p-500, 0x1p495);
+  sums.has_negative = found[0].has_negative || found[1].has_negative;
 }
 
 void MatmulTile::add_blocks(int64_t begin, int64_t end, TileSums& sums) const {
   const OffStack<Packed> packed;
   for_each_block(begin, end, [&](const Submatrix& of_rows, const Submatrix& of_columns) {
-    kernels_.pack(of_rows, sums.summation, packed->rows, sums.of_rows);
+    kernels_.pack(of_rows, sums.summation, sums.scales[0], packed->rows, sums.of_rows);
     if (sums.summation == Summation::kPlain && rows.count <= kMaxUnpackedRows) {
       kernels_.multiply_unpacked(packed->rows, of_columns, sums);
     } else {
-      kernels_.pack(of_columns, sums.summation, packed->columns, sums.of_columns);
+      kernels_.pack(of_columns, sums.summation, sums.scales[1], packed->columns, sums.of_columns);
+      // The bounds allow for all underflow, and some processors stall on subnormals.
+      const FloatEnvironment environment(FloatEnvironment::kFlushing);
       kernels_.multiply(packed->rows, packed->columns, of_rows.depth, sums);
     }
     ++sums.blocks;
@@ -136,6 +146,9 @@ void MatmulTile::add_blocks(int64_t begin, int64_t end, TileSums& sums) const {
 
 void MatmulTile::sum(Summation summation, TileSums& sums, Threads& threads) const {
   start(summation, sums);
+  if (summation == Summation::kMagnitudes)
+    std::copy_n(sums.words[0], sums.rows * sums.pitch, sums.words[kMaxWords - 1]);
+  if (summation > Summation::kCompensated && dots_.options.format.precision == 53) choose_scales(sums);
   if (shape_.splits == 1) {
     add_blocks(0, shape_.terms, sums);
   } else {
@@ -145,42 +158,16 @@ void MatmulTile::sum(Summation summation, TileSums& sums, Threads& threads) cons
     threads.run(ceil_div(shape_.terms, length), [&](int64_t split) {
       const OffStack<TileSums> own;
       start(summation, *own);
+      std::ranges::copy(sums.scales, own->scales);
       add_blocks(split * length, std::min((split + 1) * length, shape_.terms), *own);
       const std::lock_guard guard(lock);
-      merge(sums, *own);
+      merge(sums, *own, kernels_);
     });
   }
-  if (summation == Summation::kCompensated) return;
+  if (summation != Summation::kPlain) return;
   const double margin = 1 + 0x1p-50 * (shape_.terms + 64);
   take_roots(sums.of_rows, rows.count, margin);
   take_roots(sums.of_columns, columns.count, margin);
-}
-
-size_t MatmulTile::partition_by_overlap(std::vector<Cell>& cells) const {
-  struct Supports {
-    Measures unused;
-    uint64_t bits[2][kMaxDepth / 64][kMaxSide];
-  };
-  const OffStack<Packed> packed;
-  const OffStack<Supports> supports;
-  clear(supports->unused, kMaxSide);
-  auto &of_rows = supports->bits[0], &of_columns = supports->bits[1];
-  auto disjoint = cells.begin();
-  for_each_block(
-      0, shape_.terms, [&](const Submatrix& row_submatrix, const Submatrix& column_submatrix) {
-        if (disjoint == cells.end()) return;
-        for (const Submatrix* submatrix : {&row_submatrix, &column_submatrix}) {
-          kernels_.pack(*submatrix, Summation::kCompensated, packed->rows, supports->unused);
-          kernels_.find_support(packed->rows, submatrix->lane_count, submatrix->depth,
-                                submatrix == &row_submatrix ? of_rows : of_columns);
-        }
-        disjoint = std::partition(disjoint, cells.end(), [&](Cell cell) {
-          static_assert(kMaxDepth == 128);
-          return (of_rows[0][cell.row] & of_columns[0][cell.column]) |
-                 (of_rows[1][cell.row] & of_columns[1][cell.column]);
-        });
-      });
-  return disjoint - cells.begin();
 }
 
 }  // namespace jaxreduce::cpu

@@ -1,17 +1,10 @@
 // Sums the products of one tile.
 #pragma once
 
-#include <vector>
-
 #include "cpu/matmul/shape.h"
 #include "cpu/runtime/threads.h"
 
 namespace jaxreduce::cpu {
-
-struct Cell {
-  uint16_t row;
-  uint16_t column;
-};
 
 // A tile's rows, or its columns.
 struct TileSide {
@@ -28,15 +21,13 @@ class MatmulTile {
 
   void sum(Summation summation, TileSums& sums, Threads& threads) const;
 
-  // Moves the cells that have a product other than 0 to the front, and returns how many there are.
-  size_t partition_by_overlap(std::vector<Cell>& cells) const;
-
   Offsets origin;
   TileSide rows;
   TileSide columns;
 
  private:
   void start(Summation summation, TileSums& sums) const;
+  void choose_scales(TileSums& sums) const;
   void add_blocks(int64_t begin, int64_t end, TileSums& sums) const;
   template <class Visit>
   void for_each_block(int64_t begin, int64_t end, Visit visit) const;

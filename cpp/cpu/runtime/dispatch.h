@@ -17,6 +17,10 @@ struct InstructionSet {
   SequenceKernels sequences;
   Registry registry;
   std::vector<const Registry*> table_folds;  // by their lanes, increasing
+  Registry tiny_kernels = {};
+
+  // Runs a call if it is tiny. Returns whether that gave all its results.
+  bool run_tiny(std::string_view op, const Problem& problem, const ReducerInfo& reducer) const;
 
   // The one with the fewest lanes that hold a row, or else with the most.
   const TableFold& table_fold_for(std::string_view op, int64_t width) const;

@@ -20,9 +20,11 @@ class FloatEnvironment {
 #endif
 
   // A compiler may move arithmetic across these, but not a call that reads and writes memory.
-  JR_INLINE explicit FloatEnvironment(Mode mode) : saved_(get()) { set(mode | (saved_ & kFlags)); }
+  JR_INLINE explicit FloatEnvironment(Mode mode) : saved_(get()) { change_to(mode); }
   JR_INLINE ~FloatEnvironment() { set(saved_); }
   FloatEnvironment(const FloatEnvironment&) = delete;
+
+  JR_INLINE void change_to(Mode mode) const { set(mode | (saved_ & kFlags)); }
 
  private:
 #ifdef __x86_64__

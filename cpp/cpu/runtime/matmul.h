@@ -46,11 +46,29 @@ struct MicroPanels {
   alignas(64) double data[kMaxPacked + kMaxSide * 4];
 };
 
+// The ways to sum a tile, with their cost in multiplications. The first two take only floats.
 enum class Summation : uint8_t {
-  kPlain,        // one double for each output; only for products of floats
-  kCompensated,  // a head and a tail, at four times the cost
+  kPlain,        // 1: one double for each output, bounded by the norms of its row and its column
+  kMagnitudes,   // 1: after that, the magnitudes of the products, which bound it where those cannot
+  kSigns,        // 1: finite elements count as their signs, which gives what infinities make
+  kCompensated,  // 4: a head and a tail, bounded by the largest elements
+  kThreeWords,   // 14: bounded by the magnitudes, to 2^-129 of them
+  kFourWords,    // 20: and to 2^-172
 };
 
+inline constexpr int kMaxWords = 4;
+
+JR_INLINE constexpr int words_of(Summation summation) {
+  return summation < Summation::kCompensated ? 1 : int(summation) - int(Summation::kSigns) + 1;
+}
+
+// What all the elements of one side have in common.
+struct Survey {
+  double largest = 0;  // of the finite ones
+  bool has_negative = false;
+};
+
+// Each plane has an entry for each output. Only those that a summation needs are touched.
 struct TileSums {
   Summation summation;
   int rows;
@@ -58,28 +76,35 @@ struct TileSums {
   int pitch;
   int depth;       // of the longest block
   int64_t blocks;  // and merges, that went into the sums
+  // For three words or more, each side is multiplied by a power of two, so that no product that
+  // matters underflows.
+  double scales[2];
+  bool has_negative;
+  bool all_overlap;  // or else `overlaps` is 0 for each output whose products all have a factor of 0
   Measures of_rows;
   Measures of_columns;
-  alignas(64) double heads[kMaxTileOutputs];
-  alignas(64) double tails[kMaxTileOutputs];
+  // With kMagnitudes, the plain sums wait in the last plane.
+  alignas(64) double words[kMaxWords][kMaxTileOutputs];
+  alignas(64) double errors[kMaxTileOutputs];  // for three words or more
+  alignas(64) uint64_t overlaps[kMaxTileOutputs];
 };
 
 struct MatmulKernels {
-  void (*pack)(const Submatrix& submatrix, Summation summation, MicroPanels& micro_panels,
-               Measures& measures);
+  void (*pack)(const Submatrix& submatrix, Summation summation, double scale,
+               MicroPanels& micro_panels, Measures& measures);
+  void (*survey)(const MicroPanels& micro_panels, int lanes, int depth, Survey& survey);
   // Adds a block to the sums, or starts them with it if they have none.
   void (*multiply)(const MicroPanels& rows, const MicroPanels& columns, int depth, TileSums& sums);
   // Adds a block to plain sums of a few rows, and measures the columns without packing them.
   void (*multiply_unpacked)(const MicroPanels& rows, const Submatrix& columns, TileSums& sums);
-  // Writes how far each sum of a row can be from the truth.
+  // Adds the words and the errors of other terms.
+  void (*merge)(TileSums& into, const TileSums& from);
+  // Writes how far each plain or compensated sum of a row can be from the truth.
   void (*bound)(const TileSums& sums, int row, double* radii);
-  // Writes a row as floats, or as doubles if it is compensated, and a bit for each undecided output
-  // of each vector. Returns whether there is any.
-  bool (*round)(const TileSums& sums, int row, FloatFormat format, char* values,
+  // Writes a row, and a bit for each undecided output of each vector. The values are floats if the
+  // summation takes only those, and otherwise doubles.
+  void (*round)(const TileSums& sums, int row, FloatFormat format, char* values,
                 uint16_t* undecided);
-  // For each lane, sets a bit for each term that is not zero: [term / 64][lane].
-  void (*find_support)(const MicroPanels& micro_panels, int lanes, int depth,
-                       uint64_t (*bits)[kMaxSide]);
 };
 
 inline constexpr int kMaxUnpackedRows = 8;

@@ -93,7 +93,7 @@ class Segments {
       one.results[k].data += segment * width_ * size_of(one.results[k].dtype);
     }
     one.exchange.first = -segment * width_;
-    run_outputs(one, whole_kernel_, staging_, threads);
+    run_outputs(one, whole_kernel_, staging_, {0, width_}, threads);
   }
 
   // The empty segments from `first` on, if they are enough to be worth a fill.

@@ -1,35 +1,13 @@
 // The inner loops of matrix products. Compiled for each instruction set.
-#include "cpu/runtime/matmul.h"
-
+#include "cpu/vector/matmul_rounding.h"
 #include "cpu/vector/squares.h"
-#include "reducers/estimate.h"
 
 namespace jaxreduce::inline JR_TARGET {
 namespace {
 
-using cpu::Measures;
-using cpu::MicroPanels;
-using cpu::Submatrix;
-using cpu::Summation;
-using cpu::TileSums;
-using Register = native::Register<double>;
-
-constexpr int kWidth = native::kCount<double>;
-#if JR_VECTOR_BYTES == 64 || defined(__aarch64__)
-constexpr int kRegisters = 32;
-#else
-constexpr int kRegisters = 16;
-#endif
 // The outputs that stay in registers while a block is summed.
 constexpr int kPlainRows = kRegisters / 4, kPlainMicroPanels = 3;
 constexpr int kCompensatedRows = 4, kCompensatedMicroPanels = kRegisters / 16;
-
-// The extra register keeps the micro-panels from sharing their sets in the cache.
-JR_INLINE int micro_panel_pitch(int depth) { return (depth + 1) * kWidth; }
-
-JR_INLINE Register multiply_add(Register a, Register b, Register c) {
-  return native::kHasFma ? native::fma<double>(a, b, c) : a * b + c;
-}
 
 // The value of the lowest bit that is set, or at least half of it. For 0 it is infinity.
 template <class V>
@@ -97,7 +75,7 @@ void pack_as(const Submatrix submatrix, MicroPanels& micro_panels, Measures& mea
   end_block<kSummation>(submatrix.lane_count, measures);
 }
 
-void pack(const Submatrix& submatrix, Summation summation, MicroPanels& micro_panels,
+void pack(const Submatrix& submatrix, Summation summation, double scale, MicroPanels& micro_panels,
           Measures& measures) {
   visit_dtype(submatrix.dtype, [&]<class Stored>(Tag<Stored>) {
     if constexpr (kIsFloat<Stored> && sizeof(Stored) < 8) {
@@ -107,36 +85,68 @@ void pack(const Submatrix& submatrix, Summation summation, MicroPanels& micro_pa
     if constexpr (kIsFloat<Stored>)
       pack_as<Stored, Summation::kCompensated>(submatrix, micro_panels, measures);
   });
+  if (summation != Summation::kMagnitudes && summation != Summation::kSigns && scale == 1) return;
+  for_each_packed(micro_panels, submatrix.lane_count, submatrix.depth, [=](int, int, F64 x) JR_LAMBDA {
+    if (summation == Summation::kMagnitudes) return magnitude(x);
+    if (summation != Summation::kSigns) return x * scale;
+    return select(is_finite(x) & (x != 0.0), with_sign_of(F64(1), x), x);
+  });
 }
 
-// The part of a block that gives some outputs.
-struct Corner {
-  const double* rows;
-  const double* columns;
-  int pitch;
+// Lanes that do not exist may hold other elements of the operand, which makes this cautious.
+void survey(const MicroPanels& micro_panels, int lanes, int depth, cpu::Survey& survey) {
+  F64 largest(survey.largest), least(0);
+  for_each_packed(micro_panels, lanes, depth, [&](int, int, F64 x) JR_LAMBDA {
+    largest = greater_of(select(is_finite(x), magnitude(x), 0.0), largest);
+    least = lesser_of(x, least);
+  });
+  for (int at = 0; at < kLanes; ++at) survey.largest = greater_of(lane(largest, at), survey.largest);
+  survey.has_negative |= any_of(least < 0.0);
+}
 
-  JR_INLINE Corner(const MicroPanels& all_rows, const MicroPanels& all_columns, int depth, int row,
-                   int column)
-      : pitch(micro_panel_pitch(depth)) {
-    rows = all_rows.data + row / kWidth * pitch + row % kWidth;
-    columns = all_columns.data + column / kWidth * pitch;
-  }
-  JR_INLINE Register row(int r, int term) const {
-    return native::splat(rows[r / kWidth * pitch + r % kWidth + term * kWidth]);
-  }
-  JR_INLINE Register micro_panel(int s, int term) const {
-    return native::load<double>(columns + s * pitch + term * kWidth);
+// For each lane of a block, a bit for each term that is not 0.
+struct Support {
+  static constexpr int kWords = cpu::kMaxDepth / 64;
+
+  alignas(64) uint64_t bits[kWords][cpu::kMaxSide];
+
+  JR_INLINE Support(const MicroPanels& micro_panels, int lanes, int depth) {
+    U64 word(0);
+    for (int lane = 0; lane < lanes; lane += kLanes) {
+      for (auto& each : bits) word.store(each + lane);
+    }
+    for_each_packed(micro_panels, lanes, depth, [&](int lane, int term, F64 x) JR_LAMBDA {
+      word = select(x != 0.0, word | uint64_t{1} << term % 64, word);
+      if (term % 64 == 63 || term + 1 == depth) std::exchange(word, U64(0)).store(bits[term / 64] + lane);
+    });
   }
 };
 
-// Calls visit(r, s) for each register of outputs. The loops must vanish for those to be registers.
-template <int kRows, int kMicroPanels, class Visit>
-JR_INLINE void for_each_register(Visit visit) {
-#pragma GCC unroll 8
-  for (int r = 0; r < kRows; ++r) {
-#pragma GCC unroll 3
-    for (int s = 0; s < kMicroPanels; ++s) visit(r, s);
+// Whether the first term of a block is 0 in no lane.
+bool starts_dense(const MicroPanels& micro_panels, int lanes, int depth) {
+  const Corner corner(micro_panels, micro_panels, depth, 0, 0);
+  for (int lane = 0; lane < lanes; ++lane) {
+    if (corner.row(lane, 0)[0] == 0) return false;
   }
+  return true;
+}
+
+__attribute__((noinline)) void find_overlaps(const MicroPanels& rows, const MicroPanels& columns, int depth, TileSums& sums) {
+  const Support of_rows(rows, sums.rows, depth), of_columns(columns, sums.columns, depth);
+  const int count = sums.columns;
+  const bool fresh = sums.blocks == 0;
+  uint32_t apart = 0;
+  for (int row = 0; row < sums.rows; ++row) {
+    uint64_t* const to = sums.overlaps + row * sums.pitch;
+    for (int column = 0; column < count; column += kLanes) {
+      U64 overlap = fresh ? U64(0) : U64::load(to + column);
+      for (int k = 0; k < Support::kWords; ++k)
+        overlap = overlap | (U64::load(of_columns.bits[k] + column) & of_rows.bits[k][row]);
+      overlap.store(to + column);
+      apart |= lane_bits(overlap == uint64_t{0}) & ((1u << lesser_of(count - column, kLanes)) - 1);
+    }
+  }
+  sums.all_overlap = !apart;
 }
 
 template <int kRows, int kMicroPanels>
@@ -165,7 +175,7 @@ JR_INLINE void add_micro_panels(const MicroPanels& rows, const MicroPanels& colu
   for (int row = 0; row < sums.rows; row += kPlainRows) {
     const auto add = sums.rows - row > kPlainRows / 2 ? add_plainly<kPlainRows, kMicroPanels>
                                                       : add_plainly<kPlainRows / 2, kMicroPanels>;
-    add({rows, columns, depth, row, column}, depth, sums.heads + row * sums.pitch + column,
+    add({rows, columns, depth, row, column}, depth, sums.words[0] + row * sums.pitch + column,
         sums.pitch, sums.blocks == 0);
   }
 }
@@ -196,22 +206,34 @@ void add_compensated(Corner corner, int depth, int row, int column, TileSums& su
     DoubleWord<Register> sum{heads[r][s] - bias(r, s), tails[r][s]};
     if (sums.blocks > 0) {
       accumulate(sum,
-                 {native::load<double>(sums.heads + at), native::load<double>(sums.tails + at)});
+                 {native::load<double>(sums.words[0] + at), native::load<double>(sums.words[1] + at)});
     }
-    native::store<double>(sums.heads + at, sum.head);
-    native::store<double>(sums.tails + at, sum.tail);
+    native::store<double>(sums.words[0] + at, sum.head);
+    native::store<double>(sums.words[1] + at, sum.tail);
   });
 }
 
 // A few micro-panels of columns stay in the first-level cache while all the rows pass them.
 void multiply(const MicroPanels& rows, const MicroPanels& columns, int depth, TileSums& sums) {
   const int padded = (sums.columns + kLanes - 1) & -kLanes;
-  if (sums.summation == Summation::kCompensated) {
-    for (int column = 0; column < padded; column += kCompensatedMicroPanels * kWidth) {
-      for (int row = 0; row < sums.rows; row += kCompensatedRows)
-        add_compensated({rows, columns, depth, row, column}, depth, row, column, sums);
+  sums.all_overlap |= starts_dense(rows, sums.rows, depth) && starts_dense(columns, sums.columns, depth);
+  if (!sums.all_overlap) find_overlaps(rows, columns, depth, sums);
+  const auto for_each_corner = [&](int height, int width, auto add) JR_LAMBDA {
+    for (int column = 0; column < padded; column += width) {
+      for (int row = 0; row < sums.rows; row += height)
+        add(Corner(rows, columns, depth, row, column), row, column);
     }
-    return;
+  };
+  if (sums.summation == Summation::kCompensated) {
+    return for_each_corner(kCompensatedRows, kCompensatedMicroPanels * kWidth, [&](Corner corner, int row, int column) JR_LAMBDA {
+      add_compensated(corner, depth, row, column, sums);
+    });
+  }
+  if (sums.summation > Summation::kCompensated) {
+    const auto add = sums.summation == Summation::kThreeWords ? add_in_words<3> : add_in_words<4>;
+    return for_each_corner(kWordRows, kWidth, [&](Corner corner, int row, int column) JR_LAMBDA {
+      add(corner, depth, row * sums.pitch + column, sums);
+    });
   }
   // The count of micro-panels is even, so threes and twos cover it.
   for (int column = 0; column < padded;) {
@@ -230,7 +252,7 @@ void multiply_unpacked_as(const MicroPanels& rows, const Submatrix submatrix, Ti
   const int pitch = sums.pitch;
   for_each_square<Stored>(submatrix, [&](int lane, int first, int count,
                                          const F32* square) JR_LAMBDA {
-    double *const heads = sums.heads + lane, *const tails = sums.tails + lane;
+    double *const heads = sums.words[0] + lane, *const tails = sums.words[1] + lane;
     Register own[kRows][2];
     for_each_register<kRows, 2>([&](int r, int s) JR_LAMBDA {
       own[r][s] = first == 0 ? Register{} : native::load<double>(tails + r * pitch + s * kWidth);
@@ -252,6 +274,7 @@ void multiply_unpacked_as(const MicroPanels& rows, const Submatrix submatrix, Ti
 }
 
 void multiply_unpacked(const MicroPanels& rows, const Submatrix& columns, TileSums& sums) {
+  sums.all_overlap = true;
   visit_dtype(columns.dtype, [&]<class Stored>(Tag<Stored>) {
     if constexpr (kIsFloat<Stored> && sizeof(Stored) < 8) {
       (sums.rows <= 4 ? multiply_unpacked_as<Stored, 4>
@@ -260,95 +283,22 @@ void multiply_unpacked(const MicroPanels& rows, const Submatrix& columns, TileSu
   });
 }
 
-// The radii of a row. An error that is less than the common unit of the products is no error.
-class RowBound {
- public:
-  JR_INLINE RowBound(const TileSums& sums, int row)
-      : columns_(sums.of_columns),
-        size_(sums.of_rows.size[row]),
-        error_weight_(sums.of_rows.error_weight[row]),
-        common_unit_(sums.of_rows.common_unit[row]) {
-    const double blocks = sums.blocks, steps = sums.depth + 2 + 2 * blocks;
-    growth_ = 0x1p-104 * sums.depth * blocks * steps * steps;
-  }
-
-  JR_INLINE F64 plain(int column) const {
-    const F64 common_unit = F64::load(columns_.common_unit + column) * common_unit_;
-    return select(F64::load(columns_.size + column) * size_ < common_unit * 0x1p53, F64(0),
-                  F64::load(columns_.error_weight + column) * error_weight_);
-  }
-
-  JR_INLINE F64 compensated(int column) const {
-    const F64 size = F64::load(columns_.size + column);
-    const F64 radius = size * size_ * growth_ + 0x1p-1000;  // which covers all underflow
-    return select(radius < F64::load(columns_.common_unit + column) * common_unit_, F64(0), radius);
-  }
-
-  JR_INLINE MaskOf<double> holds_nan(int column) const {
-    return is_nan(F64::load(columns_.size + column) + size_);
-  }
-
- private:
-  const Measures& columns_;
-  double size_, error_weight_, common_unit_, growth_;
-};
-
-void bound(const TileSums& sums, int row, double* radii) {
-  const RowBound bound(sums, row);
-  for (int column = 0; column < sums.columns; column += kLanes) {
-    (sums.summation == Summation::kPlain ? bound.plain(column) : bound.compensated(column))
-        .store(radii + column);
-  }
-}
-
-bool round(const TileSums& sums, int row, FloatFormat format, char* values, uint16_t* undecided) {
-  const RowBound bound(sums, row);
-  const double *heads = sums.heads + row * sums.pitch, *tails = sums.tails + row * sums.pitch;
-  uint32_t any = 0;
-  const auto for_each_vector = [&, columns = sums.columns](auto round_at) JR_LAMBDA {
-    for (int column = 0; column < columns; column += kLanes, ++undecided) {
-      const auto [value, certain] = round_at(column);
-      canonical_nan(value).store(values + column * sizeof(value) / kLanes);
-      any |= * undecided = lane_bits(!certain) & ((1u << lesser_of(columns - column, kLanes)) - 1);
-    }
-  };
-  if (sums.summation == Summation::kPlain) {
-    for_each_vector([&](int column) JR_LAMBDA {
-      return Estimate{F64::load(heads + column), bound.plain(column)}.enclosure().round(format);
-    });
-  } else {
-    for_each_vector([&](int column) JR_LAMBDA {
-      const Wide sum = two_sum(F64::load(heads + column), F64::load(tails + column));
-      const F64 radius = bound.compensated(column);
-      const F64 slack = select(radius != 0.0, radius + magnitude(sum.tail) * 0x1p-51, 0.0);
-      const auto [value, certain] = Ball{sum.head, sum.tail, slack}.round(format);
-      const auto nan = bound.holds_nan(column);
-      return Rounded<double>(select(nan, F64(kNan), value), certain | nan);
-    });
-  }
-  return any;
-}
-
-void find_support(const MicroPanels& micro_panels, int lanes, int depth,
-                  uint64_t (*bits)[cpu::kMaxSide]) {
-  for (int lane = 0; lane < lanes; lane += kLanes) {
-    const Corner corner(micro_panels, micro_panels, depth, 0, lane);
-    for (int first = 0; first < cpu::kMaxDepth; first += 64) {
-      U64 word(0);
-      for (int term = first; term < lesser_of(first + 64, depth); ++term) {
-        F64 x;
-        x.part[0] = corner.micro_panel(0, term);
-        x.part[1] = corner.micro_panel(1, term);
-        word = select(x != 0.0, word | uint64_t{1} << term % 64, word);
-      }
-      word.store(bits[first / 64] + lane);
-    }
+void merge(TileSums& into, const TileSums& from) {
+  const int words = words_of(into.summation);
+  if (words > 2) return (words == 3 ? merge_words<3> : merge_words<4>)(into, from);
+  for (int at = 0; at < into.rows * into.pitch; at += kWidth) {
+    const auto load = [&](const TileSums& sums) JR_LAMBDA {
+      return DoubleWord<Register>{native::load<double>(sums.words[0] + at), words == 2 ? native::load<double>(sums.words[1] + at) : Register{}};
+    };
+    DoubleWord<Register> sum = load(from);
+    if (into.blocks > 0) accumulate(sum, load(into));
+    native::store<double>(into.words[0] + at, sum.head);
+    if (words == 2) native::store<double>(into.words[1] + at, sum.tail);
   }
 }
 
 }  // namespace
 
-extern const cpu::MatmulKernels kMatmul = {pack,  multiply, multiply_unpacked,
-                                           bound, round,    find_support};
+extern const cpu::MatmulKernels kMatmul = {pack, survey, multiply, multiply_unpacked, merge, bound_row, round_row};
 
 }  // namespace jaxreduce::inline JR_TARGET

@@ -1,6 +1,7 @@
 """Matrix products and convolutions. The operation transposes to itself."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -11,7 +12,8 @@ from jax import Array, lax
 from jax.interpreters import ad
 
 from jaxreduce._families.matmul import estimates
-from jaxreduce._families.matmul.windows import Strided, Window, strided
+from jaxreduce._families.matmul.windows import Window, facing_forward, strided
+from jaxreduce._families.matmul.phases import by_phases
 from jaxreduce._kernels import dtypes, ffi
 from jaxreduce._kernels.call import Call
 from jaxreduce._kernels.catalogue import find
@@ -47,8 +49,8 @@ class Matmul(Operation):
 
     sees_transposes: ClassVar = True
 
-    def _strided(self, signature: Signature, lhs: Array, rhs: Array) -> Strided:
-        return strided(signature, [Window(*w) for w in self.windows], lhs, rhs)
+    def _facing_forward(self, signature: Signature, lhs: Array, rhs: Array) -> Any:
+        return facing_forward(signature, [Window(*w) for w in self.windows], lhs, rhs)
 
     def run(self, shard: Shard, *values: Array) -> list[Array]:
         (result,), (lhs, rhs) = shard.signature.results, values
@@ -69,11 +71,18 @@ class Matmul(Operation):
         return [lax.complex(*(self._run_real(shard, lhs, jnp.stack(pair)) for pair in pairs))]
 
     def _run_real(self, shard: Shard, lhs: Array, rhs: Array) -> Array:
-        (result,), platform = shard.signature.results, shard.platform
-        dtype, sizes = jnp.dtype(result.dtype), shard.signature.sizes([lhs, rhs])
+        call = functools.partial(self._call, shard)
+        return by_phases(call, *self._facing_forward(shard.signature, lhs, rhs))
+
+    @staticmethod
+    def _call(
+        shard: Shard, signature: Signature, windows: Sequence[Window], lhs: Array, rhs: Array
+    ) -> Array:
+        (result,), platform = signature.results, shard.platform
+        dtype, sizes = jnp.dtype(result.dtype), signature.sizes([lhs, rhs])
         widest = max(lhs.dtype, rhs.dtype, dtype, key=lambda candidate: candidate.itemsize)
         call = Call(find("dot", widest), (), (("value", dtype),))
-        operands = self._strided(shard.signature, lhs, rhs)
+        operands = strided(signature, windows, lhs, rhs)
         indices, outputs = operands.indices(result.labels), math.prod(result.shape)
         labels = {*result.labels, *operands.in_lhs, *operands.rhs_labels}
         products, elements = math.prod(sizes[n] for n in labels), lhs.size + rhs.size
@@ -137,7 +146,7 @@ class Matmul(Operation):
             return [jnp.zeros(result.shape, result.dtype)]
         given = (*(x.dtype for x in values), jnp.dtype(result.dtype))
         wide = np.result_type(*map(dtypes.working, given))
-        operands = self._strided(signature, *(x.astype(wide) for x in values))
+        operands = strided(*self._facing_forward(signature, *(x.astype(wide) for x in values)))
         local = estimates.product(operands, signature.sizes(values), result)
         return [
             (lax.psum(local, signature.devices) if signature.devices else local).astype(

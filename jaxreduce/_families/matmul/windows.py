@@ -59,27 +59,37 @@ class Strided(NamedTuple):
             yield lax.slice(self.lhs, starts, ends, steps), labels, rhs, others
 
 
-def strided(signature: Signature, windows: Sequence[Window], lhs: Array, rhs: Array) -> Strided:
-    """No dimension may be empty."""
+def facing_forward(
+    signature: Signature, windows: Sequence[Window], lhs: Array, rhs: Array
+) -> tuple[Signature, list[Window], Array, Array]:
+    """The same sums, with windows that slide over `lhs` as their image."""
     sizes, (lhs_labels, rhs_labels) = signature.sizes([lhs, rhs]), signature.operands
-    # The windows slide over the image or, if that is the result, over the output.
+    # If the result is the image, they slide over the output with the filter reversed.
     backwards = any(w.image in signature.results[0].labels for w in windows)
     if any((w.output if backwards else w.image) in rhs_labels for w in windows):
         lhs, rhs, lhs_labels, rhs_labels = rhs, lhs, rhs_labels, lhs_labels
+
+    def turned(w: Window) -> Window:
+        span = (sizes[w.filter] - 1) * w.dilation
+        return Window(w.output, w.image, w.filter, w.spacing, w.dilation, w.stride, span - w.low)
+
+    if backwards:
+        dimensions = [rhs_labels.index(w.filter) for w in windows]
+        rhs, windows = from_bits(lax.rev(as_bits(rhs), dimensions), rhs.dtype), [*map(turned, windows)]
+    return signature._replace(operands=(lhs_labels, rhs_labels)), list(windows), lhs, rhs
+
+
+def strided(signature: Signature, windows: Sequence[Window], lhs: Array, rhs: Array) -> Strided:
+    """For windows that face forward. No dimension may be empty."""
+    sizes, (lhs_labels, rhs_labels) = signature.sizes([lhs, rhs]), signature.operands
     in_lhs = {label: (d, 1) for d, label in enumerate(lhs_labels)}
     widths: list[tuple[Any, Any, int]] = [(0, 0, 0)] * lhs.ndim
     for w in windows:
         span = (sizes[w.filter] - 1) * w.dilation
-        if backwards:
-            w = Window(w.output, w.image, w.filter, w.spacing, w.dilation, w.stride, span - w.low)
         d, _ = in_lhs.pop(w.image)
         in_lhs |= {w.output: (d, w.stride), w.filter: (d, w.dilation)}
         high = (sizes[w.output] - 1) * w.stride + span - w.low - (lhs.shape[d] - 1) * w.spacing
         widths[d] = (w.low, max(high, 0) if isinstance(high, int) else high, w.spacing - 1)
-    if backwards:
-        rhs = from_bits(
-            lax.rev(as_bits(rhs), [rhs_labels.index(w.filter) for w in windows]), rhs.dtype
-        )
     filters, padded = tuple(w.filter for w in windows), [w != (0, 0, 0) for w in widths]
     if not any(padded):
         return Strided(lhs, rhs, in_lhs, rhs_labels, filters)

@@ -2,21 +2,26 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxreduce._families.quantile.unweighted import Quantile
 from jaxreduce._families.quantile.weighted import WeightedQuantile
-from jaxreduce._kernels import dtypes
+from jaxreduce._kernels import dtypes, ffi
 from jaxreduce._kernels.call import Operands, Outputs
 from jaxreduce._kernels.labels import Result, Signature
-from jaxreduce._primitives import labelled
+from jaxreduce._primitives import labelled, linear
+from jaxreduce._lowering import specs
 from jaxreduce._primitives.derivative import differentiable
-from jaxreduce._primitives.elementwise import add_all, keep, nan_where, same, widen
-from jaxreduce._primitives.groups import Along
+from jaxreduce._primitives.elementwise import add_all, keep, nan_where, ordinal, same, widen
+from jaxreduce._primitives.groups import Along, ById
 from jaxreduce._primitives.slopes import sloped
 
 QUANTILE, WORD = -1, -2  # the labels of q
+# Up to so many quantiles, a mask for each takes no more memory than a search, and less time.
+MOST_MASKS = 8
 
 
 def _select(
@@ -39,6 +44,49 @@ def _select(
     return [lax.expand_dims(v, [d + 1 for d in groups.axes]) for v in found]
 
 
+def _means_by_masks(groups: Along, x: Array, dx: Array, elements: list[Array]) -> list[Array]:
+    """For each of the elements, the mean of dx over the terms that equal it."""
+    each, live = Along(tuple(d + 1 for d in groups.axes)), groups.live(x)
+
+    def mean_at(element: Array) -> Array:
+        chosen = same(x[None], element) | jnp.isnan(x)[None]
+        chosen = chosen if live is None else chosen & live[None]
+        ties = each.count(chosen, chosen.shape, x.dtype)
+        return each.total(dx[None], chosen) / jnp.maximum(ties, 1)
+
+    return [*map(mean_at, elements)]
+
+
+def _means_by_search(groups: Along, x: Array, dx: Array, elements: list[Array]) -> list[Array]:
+    """The same with no mask for each: the terms that equal an element are a segment."""
+    live, wanted = groups.live(x), specs.replicated(jnp.concatenate(elements))
+    shape = [x.shape[d] if d in groups.axes else n for d, n in enumerate(wanted.shape[1:])]
+    shape = [*jnp.broadcast_shapes(tuple(shape), () if live is None else live.shape)]
+
+    def in_rows(v: Array) -> Array:
+        return groups.as_rows(linear.broadcast_with(v, jnp.zeros(shape, v.dtype)))[0]
+
+    def keys_of(v: Array) -> Array:
+        keys = ordinal(v)
+        return keep(~jnp.isnan(v), keys, np.array(jnp.iinfo(keys.dtype).max, keys.dtype))
+
+    wanted_keys = keys_of(wanted).reshape(len(wanted), -1)
+    ordered = jnp.sort(wanted_keys, 0)
+
+    def segments_of(keys: Array) -> Array:
+        places = jax.vmap(jnp.searchsorted, 1, 1)(ordered, keys)
+        is_there = jnp.take_along_axis(ordered, places, 0, "clip") == keys
+        columns = lax.broadcasted_iota(places.dtype, keys.shape, 1)
+        return keep(is_there, places * keys.shape[1] + columns, -1).ravel()
+
+    ids = segments_of(keys_of(in_rows(specs.replicated(x))))
+    terms = ById(keep(None if live is None else in_rows(specs.replicated(live)).ravel(), ids, -1), ordered.size)
+    ties = terms.count(terms.live(x), (), x.dtype)
+    means = terms.total(in_rows(specs.replicated(dx)).reshape(-1, 1)) / jnp.maximum(ties, 1)
+    found = ById(segments_of(wanted_keys), ordered.size).spread(means).reshape(wanted.shape)
+    return [*map(linear.broadcast_with, jnp.split(found, len(elements)), elements)]
+
+
 @differentiable
 def _interval(
     groups: Along, x: Array, q: Array, w: Array | None, *, method: str, scale: float
@@ -57,15 +105,14 @@ def _(
 ) -> tuple[Outputs, Outputs]:
     """Equal elements share evenly, so the gradient does not depend on their order."""
     found, live = _interval(groups, x, q, w, **options), groups.live(x)
-    each, working = Along(tuple(d + 1 for d in groups.axes)), found["fraction"].dtype
-
-    def mean_at(element: Array) -> Array:
-        chosen = same(widen(x)[None], element) | jnp.isnan(x)[None]
-        chosen = chosen if live is None else chosen & live[None]
-        ties = each.count(chosen, chosen.shape, working)
-        return each.total(widen(dx)[None], chosen) / jnp.maximum(ties, 1)
-
-    tangents = {} if dx is None else {end: mean_at(found[end]) for end in ("lower", "upper")}
+    ends, working = ("lower", "upper"), found["fraction"].dtype
+    tangents = {}
+    if dx is not None:
+        few = not ffi.is_static((len(q), *x.shape)) or len(q) <= MOST_MASKS
+        means = (_means_by_masks if few else _means_by_search)(
+            groups, widen(x), widen(dx), [found[end] for end in ends]
+        )
+        tangents = dict(zip(ends, means, strict=True))
     if dq is not None and options["method"] == "interval":
         steps = groups.count(live, Operands(x, live).shape(), working) - 1
         change = keep((q >= 0) & (q <= options["scale"]), dq).astype(working)
