@@ -6,7 +6,8 @@ namespace ffi = xla::ffi;
 static ffi::Error run(ffi::RemainingArgs arguments, ffi::ResultBuffer<ffi::F32> result) {
   const auto vector = *arguments.get<ffi::Buffer<ffi::F32>>(arguments.size() - 1);
   const float* const x = vector.typed_data();
-  const float* row = arguments.size() > 1 ? arguments.get<ffi::Buffer<ffi::F32>>(0)->typed_data() : nullptr;
+  const float* row =
+      arguments.size() > 1 ? arguments.get<ffi::Buffer<ffi::F32>>(0)->typed_data() : nullptr;
   const size_t n = vector.element_count();
   for (size_t i = 0; i < result->element_count(); ++i) {
     float sum = 0;
@@ -16,4 +17,5 @@ static ffi::Error run(ffi::RemainingArgs arguments, ffi::ResultBuffer<ffi::F32> 
   return ffi::Error::Success();
 }
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(bare, run, ffi::Ffi::Bind().RemainingArgs().Ret<ffi::Buffer<ffi::F32>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(bare, run,
+                              ffi::Ffi::Bind().RemainingArgs().Ret<ffi::Buffer<ffi::F32>>());

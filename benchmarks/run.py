@@ -58,7 +58,19 @@ SUITES = {
         analysis.weighted_means,
     )
 }
-FIXED_SIZES = ("small", "eager", "awkward", "ties", "sharded", "products", "structured", "layers", "tiny", "streams", "models")
+FIXED_SIZES = (
+    "small",
+    "eager",
+    "awkward",
+    "ties",
+    "sharded",
+    "products",
+    "structured",
+    "layers",
+    "tiny",
+    "streams",
+    "models",
+)
 
 
 def main() -> None:

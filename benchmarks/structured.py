@@ -83,7 +83,9 @@ def structured(size: int, peers: bool) -> Iterator[Cell]:
 
     def prepare(make: Callable[[], Pair], dtype: str) -> Contest:
         pair = [jnp.asarray(x, dtype) for x in make()]
-        return Contest(None, {"ours": jitted(jr.matmul, *pair), "jax": jitted(jnp.matmul, *pair)}, None, 0)
+        return Contest(
+            None, {"ours": jitted(jr.matmul, *pair), "jax": jitted(jnp.matmul, *pair)}, None, 0
+        )
 
     for name, make in STRUCTURES.items():
         for dtype in ("float64", "float32", "bfloat16", "float16"):

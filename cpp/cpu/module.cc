@@ -12,6 +12,7 @@
 #include "cpu/runtime/dispatch.h"
 #include "cpu/segments/driver.h"
 #include "cpu/sequences/drivers.h"
+#include "cpu/tiny_calls.h"
 #include "ffi/handlers.h"
 
 namespace jaxreduce::cpu {
@@ -29,7 +30,7 @@ class Backend final : Threads {
   const Registry& registry() const { return set_.registry; }
 
   void run(const Problem& problem, const ReducerInfo& reducer) {
-    if (set_.run_tiny(call_.op, problem, reducer)) return;
+    if (run_tiny(problem, reducer)) return;
     const Kernel& kernel = static_cast<const Kernel&>(reducer);
     cpu::run(problem, kernel, *kernel.staging, *this);
   }
@@ -40,7 +41,7 @@ class Backend final : Threads {
   }
 
   void run(const MatmulProblem& matmul, const ReducerInfo& reducer) {
-    if (set_.run_tiny(call_.op, matmul.dots, reducer)) return;
+    if (run_tiny(matmul.dots, reducer)) return;
     run_matmul(matmul, static_cast<const Kernel&>(reducer), set_, *this);
   }
 
@@ -51,6 +52,12 @@ class Backend final : Threads {
   }
 
  private:
+  bool run_tiny(const Problem& problem, const ReducerInfo& reducer) const {
+    const TinyKernel* const kernel = set_.tiny_kernel_for(call_.op, problem, reducer);
+    return kernel && TinyCalls::of_this_thread().run_and_remember(*kernel, problem,
+                                                                  argument(call_.args, 0).size);
+  }
+
   int64_t size() const override { return std::max<int64_t>(pool_.num_threads(), 1); }
   void schedule(std::function<void()> helper) override { pool_.Schedule(std::move(helper)); }
 
@@ -58,6 +65,12 @@ class Backend final : Threads {
   ffi::ThreadPool& pool_;
   const Call& call_;
 };
+
+// For the targets whose calls can be tiny.
+template <class Target>
+XLA_FFI_Error* lean_handler(XLA_FFI_CallFrame* frame) {
+  return TinyCalls::of_this_thread().repeat(*frame) ? nullptr : handler<Backend, Target>(frame);
+}
 
 // The fields of Kernel in jaxreduce/_kernels/catalogue.py.
 nb::dict describe(const char* name, const NamedKernel& reduction) {
@@ -94,6 +107,8 @@ nb::dict describe(const char* name, const NamedKernel& reduction) {
 
 NB_MODULE(_cpu, module) {
   Handlers handlers = common_handlers<Backend>();
+  handlers["jaxreduce_reduce_v1"] = lean_handler<DenseTarget<Stage::kWhole>>;
+  handlers["jaxreduce_contract_v1"] = lean_handler<MatmulTarget<Stage::kWhole>>;
   handlers["jaxreduce_row_softmax_v1"] =
       handler<Backend, PlainTarget<SoftmaxProblem, decode_row_softmax>>;
   handlers["jaxreduce_segment_softmax_v1"] =

@@ -1,6 +1,7 @@
 #include "ffi/matmul.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "ffi/decoding.h"
 
@@ -9,15 +10,10 @@ namespace {
 
 using Sizes = ffi::Span<const int64_t>;
 
-constexpr size_t kMaxIndices = 128;
-
 // Finds how each index moves through an operand, and checks that together they stay inside it.
 class Indexer {
  public:
-  explicit Indexer(const Buffer& buffer) : shape_(buffer.shape) {
-    require(shape_.size() <= kMaxIndices, "an operand has too many dimensions");
-    std::fill_n(reach_, shape_.size(), 0);
-  }
+  explicit Indexer(const Buffer& buffer) : shape_(buffer.shape), reach_(shape_.size()) {}
 
   int64_t size(int64_t dimension) const {
     require(dimension >= 0 && size_t(dimension) < shape_.size(), "a dimension is out of range");
@@ -29,7 +25,7 @@ class Indexer {
     if (dimension == -1) return 0;
     const int64_t room = size(dimension) - 1 - reach_[dimension];
     require(step > 0, "a step must be positive");
-    if (room < 0 || values - 1 > divide(room, step)) overruns_ = true;
+    if (room < 0 || values - 1 > room / step) overruns_ = true;
     if (overruns_ || values <= 1) return 0;
     reach_[dimension] += (values - 1) * step;
     for (size_t d = dimension + 1; d < shape_.size(); ++d) step *= shape_[d];
@@ -40,7 +36,7 @@ class Indexer {
 
  private:
   Sizes shape_;
-  int64_t reach_[kMaxIndices];
+  std::vector<int64_t> reach_;
   bool overruns_ = false;
 };
 
@@ -50,12 +46,10 @@ void build_plan(const Buffer& lhs, const Buffer& rhs, const Buffer& mask, Sizes 
           "indices must have three numbers for each index, those of the result first");
   Indexer in_lhs(lhs), in_rhs(rhs), in_mask(mask);
   const bool swap = rhs.size > lhs.size;  // the walks follow their first operand
-  const size_t count = indices.size() / 3;
-  require(count <= kMaxIndices, "there are too many indices");
-  Axis axes[kMaxIndices];
+  std::vector<Axis> axes;
   int64_t products = 1;
   bool empty = false;
-  for (size_t i = 0; i < count; ++i) {
+  for (size_t i = 0; i < indices.size() / 3; ++i) {
     const int64_t left = indices[3 * i], step = indices[3 * i + 1], right = indices[3 * i + 2];
     const int64_t size = i < shape.size() ? shape[i]
                          : right != -1    ? in_rhs.size(right)
@@ -64,7 +58,7 @@ void build_plan(const Buffer& lhs, const Buffer& rhs, const Buffer& mask, Sizes 
                 products <= kMaxElements,
             "there are too many products");
     empty |= size == 0;
-    Axis& axis = axes[i] = {size, {}};
+    Axis& axis = axes.emplace_back(Axis{size, {}});
     axis.stride.of[swap] = in_lhs.add(left, step, size);
     axis.stride.of[!swap] = in_rhs.add(right, 1, size);
     if (dots.operands[kMask].data && left != -1 && in_mask.size(left) != 1)
@@ -75,12 +69,12 @@ void build_plan(const Buffer& lhs, const Buffer& rhs, const Buffer& mask, Sizes 
   dots.operands[swap] = {lhs.data, lhs.dtype, lhs.size};
   dots.operands[!swap] = {rhs.data, rhs.dtype, rhs.size};
 
-  std::sort(axes + shape.size(), axes + count, [](const Axis& a, const Axis& b) {
+  std::sort(axes.begin() + shape.size(), axes.end(), [](const Axis& a, const Axis& b) {
     return uint64_t(a.stride[kFirst] - 1) > uint64_t(b.stride[kFirst] - 1);  // 0 goes outermost
   });
   Plan& plan = dots.plan;
   PlanBuilder builder(plan);
-  for (size_t i = count; i-- > 0;)
+  for (size_t i = axes.size(); i-- > 0;)
     require(builder.add_outer(axes[i], i >= shape.size()), "there are too many indices");
   builder.finish();
   plan.innermost_reduced &= plan.reduced.last().stride[kFirst] == 1 || plan.kept.count == 1;

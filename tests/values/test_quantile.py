@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
+import programs
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from oracle import FLOATS, PerOutput, assert_rounded, assert_same_bits
@@ -225,3 +226,37 @@ def test_the_derivative_in_q():
 def test_a_known_q_is_checked():
     with pytest.raises(ValueError, match="`q` is 50.* from 0 to 1"):
         jr.quantile(jnp.arange(4.0), jnp.float32(50))
+
+
+@pytest.mark.parametrize("function", [jr.quantile, jr.nanquantile])
+@pytest.mark.parametrize(("axis", "masked"), [(1, False), ((0, 2), True), (None, False)])
+def test_the_gradient_of_many_quantiles_is_that_of_each(x64, function, axis, masked):
+    x = data.generator().integers(-4, 5, (3, 17, 4)).astype(np.float64)
+    x[0, 2, 1], x[1, 3] = np.nan, -0.0
+    q, where = np.arange(17) / 16, data.mask((17, 4)) if masked else None
+
+    @jax.jit
+    def derivatives(q, cotangent):
+        def run(x):
+            return function(x, q, axis, where=where)
+
+        return jax.vjp(run, x)[1](cotangent)[0], jax.jvp(run, (x,), (np.nan_to_num(x) ** 2,))[1]
+
+    seed = data.normal(function(x, q, axis, where=where).shape, np.float64)
+    gradient, tangent = derivatives(q, seed)
+    each = [derivatives(q[i : i + 1], seed[i : i + 1]) for i in range(len(q))]
+    np.testing.assert_allclose(gradient, sum(g for g, _ in each), 1e-12, 1e-14)
+    np.testing.assert_array_equal(tangent, np.concatenate([t for _, t in each]))
+
+
+def test_the_gradient_of_many_quantiles_needs_no_mask_for_each(cpu):
+    x, q = jax.ShapeDtypeStruct((1_000_000,), np.float32), np.linspace(0, 1, 1000)
+    program = programs.compiled(jax.grad(lambda x: jr.quantile(x, q).sum()), x)
+    assert programs.temporaries(program) < 8 * 4 * x.size
+
+
+def test_many_quantiles_are_differentiated_under_vmap():
+    x, q = jnp.arange(33.0)[::-1] * jnp.array([[1], [-1]]), np.arange(17) / 16
+    found = jax.vmap(jax.grad(lambda v: jr.quantile(v, q) @ jnp.arange(17.0)))(x)
+    expected = np.arange(33) / 2 * (np.arange(33) % 2 == 0)
+    np.testing.assert_array_equal(found, [expected[::-1], expected])

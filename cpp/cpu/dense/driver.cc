@@ -28,9 +28,11 @@ class Driver {
   void run(Range outputs, Threads& threads) const {
     const Tiling tiles(layout_, outputs);
     const int64_t pitch = round_up(std::min<int64_t>(layout_.tile, outputs.size()), staging_.lanes);
-    const Schedule schedule =
+    Schedule schedule =
         choose_schedule(layout_, tiles.count(), outputs.size(),
                         size_of(problem_.operands[kFirst].dtype), pitch * kernel_.state_bytes);
+    // Whole tiles end one after another, so the later ones can skip a first try that is no use.
+    if (kernel_.second_try && tiles.count() >= 4 * threads.size()) schedule.splits = 1;
     if (layout_.streams > 1) ++counters.streamed;
     if (schedule.splits > 1) {
       for (const Range& range : run_split(tiles, schedule, pitch, threads)) {

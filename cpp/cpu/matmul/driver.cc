@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <utility>
+#include <vector>
 
 #include "cpu/dense/driver.h"
 #include "cpu/matmul/small.h"
@@ -15,8 +17,10 @@
 namespace jaxreduce::cpu {
 namespace {
 
-// Summing one output alone takes as long as so many plain ones of a tile.
-constexpr int kRedoCost = 256;
+// Summing an output in fixed point takes as long as so many plain ones of a tile.
+constexpr int kRedoCost = 96;
+// The corner of a tile that shows whether its first pass would be wasted.
+constexpr int kProbeRows = 8, kProbeColumns = 16;
 
 struct Cell {
   int row;
@@ -25,46 +29,73 @@ struct Cell {
 
 class TileDriver {
  public:
-  TileDriver(const Problem& dots, const Kernel& kernel, const InstructionSet& set,
-             const MatmulTile& tile, Threads& threads)
+  TileDriver(const Problem& dots, const Kernel& kernel, const InstructionSet& set, MatmulTile& tile,
+             Threads& threads)
       : dots_(dots), kernel_(kernel), set_(set), tile_(tile), threads_(threads) {}
 
-  void run() {
+  // Returns whether the first pass left much undecided. A tile that is `suspect` looks first.
+  bool run(bool suspect) {
     using enum Summation;
     const bool floats = kernel_.input == DType::kF32;
-    tile_.sum(floats ? kPlain : kCompensated, *sums_, threads_);
-    if (dots_.stage == Stage::kPartial) return write_states();
-    write_results(true);
-    if (undecided_ == 0) return;
-    const auto step = [&](Summation summation, int cost) {
-      if (!pays(cost)) return;
-      counters.retried += undecided_;
-      tile_.sum(summation, *sums_, threads_);
-      write_results(false);
-    };
-    if (floats) {
+    const Summation first = floats ? kPlain : kCompensated;
+    if (dots_.stage == Stage::kPartial) {
+      tile_.sum(first, *sums_, threads_);
+      write_states();
+      return false;
+    }
+    const bool skips = suspect && corner_cancels(first);
+    begin(!skips ? first : floats ? kCompensated : kThreeWords);
+    const bool is_hard = skips || pays(4);
+    if (sums_->summation == kPlain) {
+      // Where magnitudes help, the bounds of compensated sums are no use either.
+      const int64_t before = undecided_;
       if (pays(1) && sums_are_lost_in_their_bounds()) step(kMagnitudes, 1);
-      step(kCompensated, 4);
-    } else if (has_infinity(sums_->of_rows, sums_->rows) || has_infinity(sums_->of_columns, sums_->columns)) {
+      if (2 * undecided_ > before) step(kCompensated, 4);
+    } else if (has_special()) {
       step(kSigns, 1);
     }
-    step(kThreeWords, 14);
-    step(kFourWords, 20);
-    if (undecided_ == 0) return;
-    counters.redone += undecided_;
-    threads_.run(tile_.rows.count, [&](int row) {
-      for_each_column(pending(row), [&](int column) { redo({row, column}); });
-    });
+    if (floats || !skips) step(kThreeWords, floats ? 10 : 16);
+    step(kFourWords, 22);
+    if (undecided_ > 0) redo();
+    return is_hard;
   }
 
  private:
+  void begin(Summation summation) {
+    groups_ = set_.staging->groups(tile_.columns.count);
+    tile_.sum(summation, *sums_, threads_);
+    write_results(true);
+  }
+
+  void step(Summation summation, int cost) {
+    if (!pays(cost)) return;
+    counters.retried += undecided_;
+    tile_.sum(summation, *sums_, threads_);
+    write_results(false);
+  }
+
+  bool corner_cancels(Summation first) {
+    if (tile_.rows.count < 8 * kProbeRows || tile_.columns.count < 4 * kProbeColumns) return false;
+    const int rows = std::exchange(tile_.rows.count, kProbeRows);
+    const int columns = std::exchange(tile_.columns.count, kProbeColumns);
+    begin(first);
+    if (first == Summation::kPlain) step(Summation::kMagnitudes, 1);
+    const bool cancels = 2 * undecided_ > kProbeRows * kProbeColumns && !has_special();
+    tile_.rows.count = rows, tile_.columns.count = columns;
+    return cancels;
+  }
+
   // Whether a pass is quicker than redoing what is undecided. One of few rows is bound by reading.
   bool pays(int cost) const {
     return undecided_ * kRedoCost > cost * std::max(tile_.rows.count, 8) * tile_.columns.count;
   }
 
-  static bool has_infinity(const Measures& measures, int lanes) {
-    return std::count(measures.size, measures.size + lanes, kInfinity) > 0;
+  bool has_special() const {
+    const auto all_finite = [](const Measures& measures, int lanes) {
+      return std::all_of(measures.size, measures.size + lanes, is_finite<double>);
+    };
+    return !all_finite(sums_->of_rows, sums_->rows) ||
+           !all_finite(sums_->of_columns, sums_->columns);
   }
 
   // That is so where the products are tiny beside the operands. What cancels leaves more than that.
@@ -115,23 +146,50 @@ class TileDriver {
       for (int group = 0; group < groups_; ++group) {
         const uint16_t before = is_first ? 0xffff : pending(row)[group];
         is_whole &= (flags[group] & ~before) == 0;
-        if ((pending(row)[group] = flags[group] & before)) undecided_ += std::popcount(pending(row)[group]);
+        if ((pending(row)[group] = flags[group] & before))
+          undecided_ += std::popcount(pending(row)[group]);
         flags[group] = before & ~flags[group];
       }
       if (is_whole && (tile_.columns.results->run > 1 || columns == 1)) {
         for (int column = 0, run; column < columns; column += run) {
-          run = tile_.columns.results[column].run;
-          set_.staging->store(values + column * size_of(from), from, result_at(row, column), to, run);
+          run = std::min<int64_t>(tile_.columns.results[column].run, columns - column);
+          set_.staging->store(values + column * size_of(from), from, result_at(row, column), to,
+                              run);
         }
         continue;
       }
       set_.staging->store(values, from, narrowed, to, columns);
       visit_size(size_of(to), [&]<class Bits>(Tag<Bits>) {
         for_each_column(flags, [&](int column) {
-          if (column < columns) std::memcpy(result_at(row, column), narrowed + column * sizeof(Bits), sizeof(Bits));
+          if (column < columns)
+            std::memcpy(result_at(row, column), narrowed + column * sizeof(Bits), sizeof(Bits));
         });
       });
     }
+  }
+
+  // Many outputs get a lane each, and a few get whole vectors.
+  void redo() const {
+    counters.redone += undecided_;
+    std::vector<Cell> cells;
+    for (int row = 0; row < tile_.rows.count; ++row)
+      for_each_column(pending(row), [&](int column) { cells.push_back({row, column}); });
+    if (2 * undecided_ < set_.staging->lanes || dots_.plan.kept.count > INT32_MAX)
+      return threads_.run(cells.size(), [&](int64_t i) { redo(cells[i]); });
+
+    std::vector<int32_t> outputs;
+    for (const Cell& cell : cells) outputs.push_back(output_at(cell.row, cell.column));
+    const int bytes = size_of(dots_.results[0].dtype);
+    std::vector<char> values(cells.size() * bytes);
+    Problem listed = dots_;
+    listed.plan.innermost_reduced = false;
+    listed.exchange.list = outputs.data();
+    listed.exchange.count = undecided_;
+    listed.results[0].data = values.data();
+    run_outputs(listed, *static_cast<const Kernel*>(kernel_.slow_path), *set_.staging,
+                {0, undecided_}, threads_);
+    for (size_t i = 0; i < cells.size(); ++i)
+      std::memcpy(result_at(cells[i].row, cells[i].column), &values[i * bytes], bytes);
   }
 
   void redo(Cell cell) const {
@@ -177,14 +235,14 @@ class TileDriver {
   const Problem& dots_;
   const Kernel& kernel_;
   const InstructionSet& set_;
-  const MatmulTile& tile_;
+  MatmulTile& tile_;
   Threads& threads_;
   const OffStack<TileSums> sums_;
   struct Pending {
     uint16_t bits[kMaxTileOutputs / 4];
   };
   const OffStack<Pending> pending_;
-  const int groups_ = set_.staging->groups(tile_.columns.count);
+  int groups_ = 0;
   int64_t undecided_ = 0;
 };
 
@@ -203,7 +261,7 @@ void run_matmul(const MatmulProblem& matmul, const Kernel& kernel, const Instruc
   const Problem& dots = matmul.dots;
   const StateExchange& exchange = dots.exchange;
   const int64_t outputs = dots.plan.kept.count;
-  if (!getenv("NOSMALL") && run_small_products(dots, kernel, *set.staging, threads)) return;
+  if (run_small_products(dots, kernel, *set.staging, threads)) return;
   const MatmulShape shape(dots, threads.size());
   if (dots.operands[kMask].data || !shape.suits_tiles() || !wants_every_estimate(dots, kernel))
     return run(dots, kernel, *set.staging, threads);
@@ -217,10 +275,11 @@ void run_matmul(const MatmulProblem& matmul, const Kernel& kernel, const Instruc
     std::memset(exchange.states + outputs * exchange.pitch, 0,
                 (exchange.count - outputs) * exchange.pitch);
   }
+  std::atomic<bool> is_hard = true;  // the last tile that ended
   const auto run_tiles = [&](int64_t begin, int64_t end, Threads& helpers) {
     for (int64_t index = begin; index < std::min(end, shape.tiles()); ++index) {
       const OffStack<MatmulTile> tile(dots, shape, *set.matmul, index);
-      TileDriver(dots, kernel, set, *tile, helpers).run();
+      is_hard = TileDriver(dots, kernel, set, *tile, helpers).run(is_hard);
     }
   };
   const int64_t tasks = ceil_div(shape.tiles(), shape.tiles_per_task);

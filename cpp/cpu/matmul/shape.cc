@@ -74,6 +74,11 @@ MatmulShape::MatmulShape(const Problem& dots, int64_t threads) : terms(dots.plan
 
 bool MatmulShape::suits_tiles() const {
   const int64_t outputs = rows.axes.count * columns.axes.count;
+  // Measuring a column costs more than a few short dot products with it.
+  const Offsets& across = columns.axes.last().stride;
+  if (rows.axes.count <= kMaxUnpackedRows && terms <= 8 && across[columns.role] == 1 &&
+      across[kResult] == 1)
+    return false;
   // One row reuses no column, so plain dot products read the columns faster.
   return batch.count > 0 && rows.axes.count > 1 && outputs >= 16 && outputs * terms >= 512;
 }

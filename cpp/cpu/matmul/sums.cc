@@ -101,6 +101,8 @@ void MatmulTile::for_each_block(int64_t begin, int64_t end, Visit visit) const {
 
 void MatmulTile::start(Summation summation, TileSums& sums) const {
   sums.summation = summation;
+  sums.of_floats =
+      size_of(dots_.operands[kFirst].dtype) < 8 && size_of(dots_.operands[kSecond].dtype) < 8;
   sums.rows = rows.count;
   sums.columns = columns.count;
   sums.pitch = round_up(columns.count, kMaxLanes) + 8;  // so that rows use all sets of the cache
@@ -113,19 +115,20 @@ void MatmulTile::start(Summation summation, TileSums& sums) const {
   clear(sums.of_columns, columns.count);
 }
 
-// The largest element of each side goes to about 2^495, if that is upward.
-void MatmulTile::choose_scales(TileSums& sums) const {
+// Of the rows and of the columns.
+std::array<Survey, 2> MatmulTile::survey() const {
   const OffStack<Packed> packed;
-  Survey found[2];
+  const OffStack<Measures> unused;
+  clear(*unused, std::max(rows.count, columns.count));
+  std::array<Survey, 2> found;
   for_each_block(0, shape_.terms, [&](const Submatrix& of_rows, const Submatrix& of_columns) {
     for (const bool second : {false, true}) {
       const Submatrix& side = second ? of_columns : of_rows;
-      kernels_.pack(side, sums.summation, 1, packed->rows, second ? sums.of_columns : sums.of_rows);
+      kernels_.pack(side, Summation::kCompensated, 1, packed->rows, *unused);
       kernels_.survey(packed->rows, side.lane_count, side.depth, found[second]);
     }
   });
-  for (int k = 0; k < 2; ++k) sums.scales[k] = 0x1p495 / clamp(binade(found[k].largest), 0x1p-500, 0x1p495);
-  sums.has_negative = found[0].has_negative || found[1].has_negative;
+  return found;
 }
 
 void MatmulTile::add_blocks(int64_t begin, int64_t end, TileSums& sums) const {
@@ -145,10 +148,23 @@ void MatmulTile::add_blocks(int64_t begin, int64_t end, TileSums& sums) const {
 }
 
 void MatmulTile::sum(Summation summation, TileSums& sums, Threads& threads) const {
-  start(summation, sums);
-  if (summation == Summation::kMagnitudes)
+  const bool scales = summation > Summation::kCompensated && dots_.options.format.precision == 53;
+  const auto [of_rows, of_columns] =
+      scales || summation == Summation::kMagnitudes ? survey() : std::array<Survey, 2>{};
+  const bool has_negative = of_rows.has_negative || of_columns.has_negative;
+  if (summation == Summation::kMagnitudes) {
     std::copy_n(sums.words[0], sums.rows * sums.pitch, sums.words[kMaxWords - 1]);
-  if (summation > Summation::kCompensated && dots_.options.format.precision == 53) choose_scales(sums);
+    sums.summation = summation;
+    if (!has_negative) return;  // the products are their own magnitudes
+  }
+  start(summation, sums);
+  if (scales) {
+    const auto upward = [](double largest) {
+      return 0x1p495 / clamp(binade(largest), 0x1p-500, 0x1p495);
+    };
+    sums.scales[0] = upward(of_rows.largest), sums.scales[1] = upward(of_columns.largest);
+    sums.has_negative = has_negative;
+  }
   if (shape_.splits == 1) {
     add_blocks(0, shape_.terms, sums);
   } else {

@@ -1,6 +1,8 @@
 // Sums the products of one tile.
 #pragma once
 
+#include <array>
+
 #include "cpu/matmul/shape.h"
 #include "cpu/runtime/threads.h"
 
@@ -27,7 +29,7 @@ class MatmulTile {
 
  private:
   void start(Summation summation, TileSums& sums) const;
-  void choose_scales(TileSums& sums) const;
+  std::array<Survey, 2> survey() const;
   void add_blocks(int64_t begin, int64_t end, TileSums& sums) const;
   template <class Visit>
   void for_each_block(int64_t begin, int64_t end, Visit visit) const;

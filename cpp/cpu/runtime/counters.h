@@ -14,7 +14,7 @@ struct Counters {
   std::atomic<int64_t> retried;       // outputs that took a second try
   std::atomic<int64_t> streamed;      // calls that read several distant places in turn
   std::atomic<int64_t> tables;        // calls with unsorted ids that needed no sort
-  std::atomic<int64_t> small; // matrix products that gave each small one a lane
+  std::atomic<int64_t> small;         // matrix products that gave each small one a lane
   std::atomic<int64_t> tiles;         // of matrix products
   std::atomic<int64_t> stopped;       // walks that ended early, since the result was known
   std::atomic<int64_t> largest_heap;  // the most bytes of scratch that one call held

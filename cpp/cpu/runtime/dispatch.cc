@@ -4,9 +4,7 @@
 #include <atomic>
 #include <stdexcept>
 
-#include "cpu/runtime/counters.h"
 #include "cpu/runtime/features.h"
-#include "cpu/runtime/tiny.h"
 
 namespace jaxreduce {
 
@@ -14,34 +12,35 @@ namespace JR_LOWEST_SET {
 JR_DECLARE_FAMILY(retired)
 }
 
-#define JR_TABLE_FOLDS(target)              \
-  namespace target {                        \
-  void add_table_folds(Registry& registry); \
+#define JR_TABLE_FOLDS(target)               \
+  namespace target {                         \
+  void add_table_folds(Registry& registry);  \
   void add_tiny_kernels(Registry& registry); \
-  static const Registry* table_folds() {    \
-    static Registry registry;               \
-    add_table_folds(registry);              \
-    return &registry;                       \
-  }                                         \
+  static const Registry* table_folds() {     \
+    static Registry registry;                \
+    add_table_folds(registry);               \
+    return &registry;                        \
+  }                                          \
   }
 
 // The name is followed by that of its code for single numbers, and by the table folds between them.
-#define JR_INSTRUCTION_SET(target, single, ...)                                                       \
-  JR_TABLE_FOLDS(target)                                                                      \
-  namespace target {                                                                          \
-  extern const cpu::Staging kStaging;                                                         \
-  extern const cpu::MatmulKernels kMatmul;                                                    \
-  JR_DECLARE_SEQUENCE_KERNELS                                                                 \
-  JR_FOR_EACH_FAMILY(JR_DECLARE_FAMILY)                                                       \
-  static const cpu::InstructionSet* build() {                                                 \
-    auto* set = new cpu::InstructionSet{#target,    &kStaging, &kMatmul,                      \
-                                        kSequences, {},        {single::table_folds(), __VA_ARGS__ __VA_OPT__(,) table_folds()}}; \
- single::add_tiny_kernels(set->tiny_kernels); \
-    Registry& registry = set->registry;                                                       \
-    JR_FOR_EACH_FAMILY(JR_ADD_FAMILY)                                                         \
-    JR_LOWEST_SET::add_retired_kernels(registry);                                             \
-    return set;                                                                               \
-  }                                                                                           \
+#define JR_INSTRUCTION_SET(target, single, ...)                                                    \
+  JR_TABLE_FOLDS(target)                                                                           \
+  namespace target {                                                                               \
+  extern const cpu::Staging kStaging;                                                              \
+  extern const cpu::MatmulKernels kMatmul;                                                         \
+  JR_DECLARE_SEQUENCE_KERNELS                                                                      \
+  JR_FOR_EACH_FAMILY(JR_DECLARE_FAMILY)                                                            \
+  static const cpu::InstructionSet* build() {                                                      \
+    auto* set = new cpu::InstructionSet{                                                           \
+        #target,    &kStaging, &kMatmul,                                                           \
+        kSequences, {},        {single::table_folds(), __VA_ARGS__ __VA_OPT__(, ) table_folds()}}; \
+    single::add_tiny_kernels(set->tiny_kernels);                                                   \
+    Registry& registry = set->registry;                                                            \
+    JR_FOR_EACH_FAMILY(JR_ADD_FAMILY)                                                              \
+    JR_LOWEST_SET::add_retired_kernels(registry);                                                  \
+    return set;                                                                                    \
+  }                                                                                                \
   }
 
 #ifdef JR_HAS_baseline
@@ -54,8 +53,7 @@ JR_TABLE_FOLDS(avx2_half)
 JR_INSTRUCTION_SET(avx2, avx2_single, avx2_half::table_folds())
 #endif
 #ifdef JR_HAS_avx512
-JR_INSTRUCTION_SET(avx512, avx2_single, avx2_half::table_folds(),
-                   avx2::table_folds())
+JR_INSTRUCTION_SET(avx512, avx2_single, avx2_half::table_folds(), avx2::table_folds())
 #endif
 
 namespace cpu {
@@ -95,15 +93,13 @@ const TableFold& InstructionSet::table_fold_for(std::string_view op, int64_t wid
   return *table_fold;
 }
 
-bool InstructionSet::run_tiny(std::string_view op, const Problem& problem,
-                              const ReducerInfo& reducer) const {
+const TinyKernel* InstructionSet::tiny_kernel_for(std::string_view op, const Problem& problem,
+                                                  const ReducerInfo& reducer) const {
   const NamedKernel* const found = is_tiny(problem, reducer) ? tiny_kernels.find(op) : nullptr;
   // A call may have asked for the slow path, whose state is larger.
-  if (!found || found->reducer->state_bytes != reducer.state_bytes) return false;
-  const auto run = static_cast<const TinyKernel*>(found->reducer)->run;
-  if (!run || !run(problem)) return false;
-  ++counters.tiny;
-  return true;
+  if (!found || found->reducer->state_bytes != reducer.state_bytes) return nullptr;
+  const auto* const kernel = static_cast<const TinyKernel*>(found->reducer);
+  return kernel->run ? kernel : nullptr;
 }
 
 std::vector<std::string> available_instruction_sets() {

@@ -7,6 +7,7 @@
 #include "cpu/runtime/matmul.h"
 #include "cpu/runtime/sequences.h"
 #include "cpu/runtime/table_fold.h"
+#include "cpu/runtime/tiny.h"
 
 namespace jaxreduce::cpu {
 
@@ -19,8 +20,9 @@ struct InstructionSet {
   std::vector<const Registry*> table_folds;  // by their lanes, increasing
   Registry tiny_kernels = {};
 
-  // Runs a call if it is tiny. Returns whether that gave all its results.
-  bool run_tiny(std::string_view op, const Problem& problem, const ReducerInfo& reducer) const;
+  // Null unless the call is tiny and its reducer has such a form.
+  const TinyKernel* tiny_kernel_for(std::string_view op, const Problem& problem,
+                                    const ReducerInfo& reducer) const;
 
   // The one with the fewest lanes that hold a row, or else with the most.
   const TableFold& table_fold_for(std::string_view op, int64_t width) const;

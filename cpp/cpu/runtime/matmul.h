@@ -52,8 +52,8 @@ enum class Summation : uint8_t {
   kMagnitudes,   // 1: after that, the magnitudes of the products, which bound it where those cannot
   kSigns,        // 1: finite elements count as their signs, which gives what infinities make
   kCompensated,  // 4: a head and a tail, bounded by the largest elements
-  kThreeWords,   // 14: bounded by the magnitudes, to 2^-129 of them
-  kFourWords,    // 20: and to 2^-172
+  kThreeWords,   // 16, or 10 for floats: bounded by the magnitudes, to 2^-129 of them
+  kFourWords,    // 22: and to 2^-172
 };
 
 inline constexpr int kMaxWords = 4;
@@ -71,6 +71,7 @@ struct Survey {
 // Each plane has an entry for each output. Only those that a summation needs are touched.
 struct TileSums {
   Summation summation;
+  bool of_floats;  // so each product is a double
   int rows;
   int columns;
   int pitch;
@@ -80,7 +81,8 @@ struct TileSums {
   // matters underflows.
   double scales[2];
   bool has_negative;
-  bool all_overlap;  // or else `overlaps` is 0 for each output whose products all have a factor of 0
+  bool
+      all_overlap;  // or else `overlaps` is 0 for each output whose products all have a factor of 0
   Measures of_rows;
   Measures of_columns;
   // With kMagnitudes, the plain sums wait in the last plane.

@@ -86,11 +86,12 @@ void pack(const Submatrix& submatrix, Summation summation, double scale, MicroPa
       pack_as<Stored, Summation::kCompensated>(submatrix, micro_panels, measures);
   });
   if (summation != Summation::kMagnitudes && summation != Summation::kSigns && scale == 1) return;
-  for_each_packed(micro_panels, submatrix.lane_count, submatrix.depth, [=](int, int, F64 x) JR_LAMBDA {
-    if (summation == Summation::kMagnitudes) return magnitude(x);
-    if (summation != Summation::kSigns) return x * scale;
-    return select(is_finite(x) & (x != 0.0), with_sign_of(F64(1), x), x);
-  });
+  for_each_packed(micro_panels, submatrix.lane_count, submatrix.depth,
+                  [=](int, int, F64 x) JR_LAMBDA {
+                    if (summation == Summation::kMagnitudes) return magnitude(x);
+                    if (summation != Summation::kSigns) return x * scale;
+                    return select(is_finite(x) & (x != 0.0), with_sign_of(F64(1), x), x);
+                  });
 }
 
 // Lanes that do not exist may hold other elements of the operand, which makes this cautious.
@@ -100,7 +101,8 @@ void survey(const MicroPanels& micro_panels, int lanes, int depth, cpu::Survey& 
     largest = greater_of(select(is_finite(x), magnitude(x), 0.0), largest);
     least = lesser_of(x, least);
   });
-  for (int at = 0; at < kLanes; ++at) survey.largest = greater_of(lane(largest, at), survey.largest);
+  for (int at = 0; at < kLanes; ++at)
+    survey.largest = greater_of(lane(largest, at), survey.largest);
   survey.has_negative |= any_of(least < 0.0);
 }
 
@@ -117,7 +119,8 @@ struct Support {
     }
     for_each_packed(micro_panels, lanes, depth, [&](int lane, int term, F64 x) JR_LAMBDA {
       word = select(x != 0.0, word | uint64_t{1} << term % 64, word);
-      if (term % 64 == 63 || term + 1 == depth) std::exchange(word, U64(0)).store(bits[term / 64] + lane);
+      if (term % 64 == 63 || term + 1 == depth)
+        std::exchange(word, U64(0)).store(bits[term / 64] + lane);
     });
   }
 };
@@ -131,7 +134,8 @@ bool starts_dense(const MicroPanels& micro_panels, int lanes, int depth) {
   return true;
 }
 
-__attribute__((noinline)) void find_overlaps(const MicroPanels& rows, const MicroPanels& columns, int depth, TileSums& sums) {
+__attribute__((noinline)) void find_overlaps(const MicroPanels& rows, const MicroPanels& columns,
+                                             int depth, TileSums& sums) {
   const Support of_rows(rows, sums.rows, depth), of_columns(columns, sums.columns, depth);
   const int count = sums.columns;
   const bool fresh = sums.blocks == 0;
@@ -205,8 +209,8 @@ void add_compensated(Corner corner, int depth, int row, int column, TileSums& su
     const int at = (row + r) * sums.pitch + column + s * kWidth;
     DoubleWord<Register> sum{heads[r][s] - bias(r, s), tails[r][s]};
     if (sums.blocks > 0) {
-      accumulate(sum,
-                 {native::load<double>(sums.words[0] + at), native::load<double>(sums.words[1] + at)});
+      accumulate(sum, {native::load<double>(sums.words[0] + at),
+                       native::load<double>(sums.words[1] + at)});
     }
     native::store<double>(sums.words[0] + at, sum.head);
     native::store<double>(sums.words[1] + at, sum.tail);
@@ -216,7 +220,8 @@ void add_compensated(Corner corner, int depth, int row, int column, TileSums& su
 // A few micro-panels of columns stay in the first-level cache while all the rows pass them.
 void multiply(const MicroPanels& rows, const MicroPanels& columns, int depth, TileSums& sums) {
   const int padded = (sums.columns + kLanes - 1) & -kLanes;
-  sums.all_overlap |= starts_dense(rows, sums.rows, depth) && starts_dense(columns, sums.columns, depth);
+  sums.all_overlap |=
+      starts_dense(rows, sums.rows, depth) && starts_dense(columns, sums.columns, depth);
   if (!sums.all_overlap) find_overlaps(rows, columns, depth, sums);
   const auto for_each_corner = [&](int height, int width, auto add) JR_LAMBDA {
     for (int column = 0; column < padded; column += width) {
@@ -225,12 +230,14 @@ void multiply(const MicroPanels& rows, const MicroPanels& columns, int depth, Ti
     }
   };
   if (sums.summation == Summation::kCompensated) {
-    return for_each_corner(kCompensatedRows, kCompensatedMicroPanels * kWidth, [&](Corner corner, int row, int column) JR_LAMBDA {
-      add_compensated(corner, depth, row, column, sums);
-    });
+    return for_each_corner(kCompensatedRows, kCompensatedMicroPanels * kWidth,
+                           [&](Corner corner, int row, int column)
+                               JR_LAMBDA { add_compensated(corner, depth, row, column, sums); });
   }
   if (sums.summation > Summation::kCompensated) {
-    const auto add = sums.summation == Summation::kThreeWords ? add_in_words<3> : add_in_words<4>;
+    const auto add = sums.summation == Summation::kFourWords ? add_in_words<4>
+                     : sums.of_floats                        ? add_in_words<3, true>
+                                                             : add_in_words<3>;
     return for_each_corner(kWordRows, kWidth, [&](Corner corner, int row, int column) JR_LAMBDA {
       add(corner, depth, row * sums.pitch + column, sums);
     });
@@ -288,7 +295,9 @@ void merge(TileSums& into, const TileSums& from) {
   if (words > 2) return (words == 3 ? merge_words<3> : merge_words<4>)(into, from);
   for (int at = 0; at < into.rows * into.pitch; at += kWidth) {
     const auto load = [&](const TileSums& sums) JR_LAMBDA {
-      return DoubleWord<Register>{native::load<double>(sums.words[0] + at), words == 2 ? native::load<double>(sums.words[1] + at) : Register{}};
+      return DoubleWord<Register>{
+          native::load<double>(sums.words[0] + at),
+          words == 2 ? native::load<double>(sums.words[1] + at) : Register{}};
     };
     DoubleWord<Register> sum = load(from);
     if (into.blocks > 0) accumulate(sum, load(into));
@@ -299,6 +308,7 @@ void merge(TileSums& into, const TileSums& from) {
 
 }  // namespace
 
-extern const cpu::MatmulKernels kMatmul = {pack, survey, multiply, multiply_unpacked, merge, bound_row, round_row};
+extern const cpu::MatmulKernels kMatmul = {pack,  survey,    multiply, multiply_unpacked,
+                                           merge, bound_row, round_row};
 
 }  // namespace jaxreduce::inline JR_TARGET

@@ -21,7 +21,8 @@ class RowOfSums {
   JR_INLINE F64 plain_radius(int column) const {
     const F64 common_unit = F64::load(columns_.common_unit + column) * common_unit_;
     const auto is_exact = F64::load(columns_.size + column) * size_ < common_unit * 0x1p53;
-    return unless_apart(column, select(is_exact, F64(0), F64::load(columns_.error_weight + column) * error_weight_));
+    return unless_apart(column, select(is_exact, F64(0),
+                                       F64::load(columns_.error_weight + column) * error_weight_));
   }
 
   JR_INLINE F64 compensated_radius(int column) const {
@@ -46,7 +47,8 @@ class RowOfSums {
 
   JR_INLINE Rounded<double> compensated(int column, FloatFormat format) const {
     const auto [value, certain] =
-        ball_of(two_sum(word(0, column), word(1, column)), compensated_radius(column)).round(format);
+        ball_of(two_sum(word(0, column), word(1, column)), compensated_radius(column))
+            .round(format);
     const auto nan = is_nan(F64::load(columns_.size + column) + size_);
     return Rounded<double>(select(nan, F64(kNan), value), certain | nan);
   }
@@ -124,10 +126,14 @@ inline void round_row(const TileSums& sums, int row, FloatFormat format, char* _
     }
   };
   switch (sums.summation) {
-    case Summation::kPlain: return for_each_vector([&](int at) JR_LAMBDA { return of.plain(at, format); });
-    case Summation::kMagnitudes: return for_each_vector([&](int at) JR_LAMBDA { return of.by_magnitudes(at, format); });
-    case Summation::kSigns: return for_each_vector([&](int at) JR_LAMBDA { return of.by_signs(at); });
-    case Summation::kCompensated: return for_each_vector([&](int at) JR_LAMBDA { return of.compensated(at, format); });
+    case Summation::kPlain:
+      return for_each_vector([&](int at) JR_LAMBDA { return of.plain(at, format); });
+    case Summation::kMagnitudes:
+      return for_each_vector([&](int at) JR_LAMBDA { return of.by_magnitudes(at, format); });
+    case Summation::kSigns:
+      return for_each_vector([&](int at) JR_LAMBDA { return of.by_signs(at); });
+    case Summation::kCompensated:
+      return for_each_vector([&](int at) JR_LAMBDA { return of.compensated(at, format); });
     default: return for_each_vector([&](int at) JR_LAMBDA { return of.in_words(at, format); });
   }
 }

@@ -33,8 +33,9 @@ inline constexpr int kWordRows = kRegisters / 8;
 
 // Each word but the last starts from a bias, in whose binade it stays. So it takes a multiple of
 // its last place from what it is given, and passes the rest on exactly.
-template <int kWords>
+template <int kWords, bool kOfFloats = false>
 void add_in_words(Corner corner, int depth, int at, TileSums& sums) {
+  using Bits = native::Register<uint64_t>;
   // Some processors add and multiply in separate units. An unknown factor keeps both busy.
   static const volatile double kOne = 1;
   const Register one = native::splat<double>(kOne);
@@ -45,7 +46,7 @@ void add_in_words(Corner corner, int depth, int at, TileSums& sums) {
     });
   }
   const auto for_each_bias = [&](int r, auto visit) JR_LAMBDA {
-    Register size = Register(native::Register<uint64_t>(sizes[r]) & Float<double>::kExponentMask);
+    Register size = Register(Bits(sizes[r]) & Float<double>::kExponentMask);
 #pragma GCC unroll 4
     for (int k = 0; k + 1 < kWords; ++k, size *= kWordRatio) visit(words[r][k], size * 12);
     return size * kWordRatio;
@@ -53,24 +54,34 @@ void add_in_words(Corner corner, int depth, int at, TileSums& sums) {
   for_each_register<kWordRows, 1>([&](int r, int) JR_LAMBDA {
     for_each_bias(r, [](Register& word, Register bias) JR_LAMBDA { word = bias; });
   });
-  for (int term = 0; term < depth; ++term) {
+  // A bit is set if anything reached the last word, which alone can err.
+  Bits reached[kWordRows] = {}, any_size{};
+  for (const Register& size : sizes) any_size |= Bits(size);
+  const bool is_empty = !native::lane_bits<double>(
+      native::compare<native::kUnequal, double>(Register(any_size), Register{}));
+  for (int term = 0; term < (is_empty ? 0 : depth); ++term) {
     for_each_register<kWordRows, 1>([&](int r, int) JR_LAMBDA {
       const auto add = [&](Register x, int first) JR_LAMBDA {
 #pragma GCC unroll 4
-        for (int k = first; k < kWords; ++k) {
+        for (int k = first; k + 1 < kWords; ++k) {
           const Register before = words[r][k];
           words[r][k] = multiply_add(x, one, before);
           x -= words[r][k] - before;
         }
+        words[r][kWords - 1] = multiply_add(x, one, words[r][kWords - 1]);
+        return Bits(x);
       };
       const Register a = corner.row(r, term), b = corner.micro_panel(0, term), product = a * b;
-      add(product, 0);
-      add(native::fma<double>(a, b, -product), 1);
+      reached[r] |= add(product, 0);
+      if (!kOfFloats) reached[r] |= add(native::fma<double>(a, b, -product), 1);
     });
   }
   for_each_register<kWordRows, 1>([&](int r, int) JR_LAMBDA {
-    const Register error = for_each_bias(r, [](Register& word, Register bias) JR_LAMBDA { word -= bias; });
-    add_words(words[r], error + kUnderflowError, at + r * sums.pitch, sums);
+    const Register bound =
+        for_each_bias(r, [](Register& word, Register bias) JR_LAMBDA { word -= bias; });
+    const auto errs = native::compare<native::kUnequal, double>(Register(reached[r]), Register{});
+    const Register error = native::blend<double>(errs, bound, Register{}) + kUnderflowError;
+    add_words(words[r], error, at + r * sums.pitch, sums);
   });
 }
 

@@ -31,7 +31,10 @@ struct StridedBlock : BlockReading<StridedBlock<T>, T> {
   template <int kRun>
   JR_INLINE void for_each_run(auto visit) const {
     for (int at = 0; at < count; at += kRun) {
-      visit(StridedBlock{{}, {terms[0] + at * strides[0], terms[1] + at * strides[1]}, {strides[0], strides[1]}, lesser_of(count - at, kRun)});
+      visit(StridedBlock{{},
+                         {terms[0] + at * strides[0], terms[1] + at * strides[1]},
+                         {strides[0], strides[1]},
+                         lesser_of(count - at, kRun)});
     }
   }
 };
@@ -52,8 +55,10 @@ struct Tiny {
         return reinterpret_cast<const Input*>(problem.operands[role].data) + origin[role];
       };
       State state = R::identity();
-      StridedBlock<Input>{{}, {start(0), start(kLast)}, {along.stride[0], along.stride[kLast]}, int(along.size)}
-          .template for_each_run<kMaxBlock>([&](const auto& block) JR_LAMBDA { R::fold(state, block, options); });
+      StridedBlock<Input>{
+          {}, {start(0), start(kLast)}, {along.stride[0], along.stride[kLast]}, int(along.size)}
+          .template for_each_run<kMaxBlock>([&](const auto& block)
+                                                JR_LAMBDA { R::fold(state, block, options); });
       states[output] = state;
     }
   }
@@ -65,7 +70,8 @@ struct Tiny {
     for (int output = 0; output < problem.plan.kept.count; ++output) {
       const auto finished = R::finish(states[output], options, 1);
       results[output] = finished.values[0];
-      if constexpr (kIsFloat<typename R::Output>) results[output] = canonical_nan(finished.values[0]);
+      if constexpr (kIsFloat<typename R::Output>)
+        results[output] = canonical_nan(finished.values[0]);
       decided &= finished.decided;
     }
     return decided;
@@ -73,7 +79,8 @@ struct Tiny {
 
   static bool run(const Problem& problem) {
     State states[cpu::kMaxTinyOutputs];
-    const FloatEnvironment environment(R::kRoundsUp ? FloatEnvironment::kUpward : FloatEnvironment::kNearest);
+    const FloatEnvironment environment(R::kRoundsUp ? FloatEnvironment::kUpward
+                                                    : FloatEnvironment::kNearest);
     fold(problem, states);
     if (R::kRoundsUp) environment.change_to(FloatEnvironment::kNearest);
     return finish(problem, states);
@@ -91,7 +98,8 @@ struct Tiny {
 
 void add_tiny_kernels(Registry& registry) {
   const Registrar<Tiny> registrar{registry};
-  register_sum(registrar), register_norm(registrar), register_select(registrar), register_prod(registrar);
+  register_sum(registrar), register_norm(registrar), register_select(registrar),
+      register_prod(registrar);
 }
 
 }  // namespace jaxreduce::inline JR_TARGET

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreduce._families.logsumexp.operations import LogSumExp, SegmentSoftmax
+from jaxreduce._families.logsumexp.operations import LogSumExp, Probabilities, SegmentSoftmax
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.call import Operands, Outputs
 from jaxreduce._kernels.catalogue import find
@@ -124,12 +124,19 @@ def softmax(
 ) -> Array:
     """In working precision. A group that is all -inf gives NaN, or 0 with `empty_is_zero`.
 
-    Derivatives take it `quickly`: from XLA's `exp`, which it fuses with the code that follows.
+    A derivative takes it `quickly`. Its result can overwrite the kernel's probabilities if it has
+    their dtype. If not, they come from XLA's `exp`, which it fuses with the code that follows.
     """
     if "probabilities" in parts:
         return parts["probabilities"]
     live, peak, size = groups.live(x), parts["peak"], parts["scaled_sum"]
     peak = keep(peak != -jnp.inf, peak) if empty_is_zero else peak
+    if isinstance(groups, Along) and x.dtype == peak.dtype:
+        given, labels = Operands(x, peak, size, live).present(), tuple(range(x.ndim))
+        result = labelled.along(Operands(x, live).shape(), (), peak.dtype)
+        return labelled.bind(Probabilities(), Signature((labels,) * len(given), (result,)), given)[
+            0
+        ]
     if quickly:
         terms = shifted_exp(widen(x, peak.dtype), groups.spread(peak), live)
         return keep(live, terms * groups.spread(1 / size))
@@ -231,8 +238,7 @@ def _log_softmax(groups: Along, x: Array, parts: Outputs) -> Array:
 @log_softmax.derivative
 def _(groups: Along, x: Array, dx: Array) -> tuple[Array, Array]:
     """d log y = (dx - dx at the dominant class) - sum((y - dominant) dx)."""
-    # Probabilities of the gradient's own dtype cost no memory, since it overwrites them.
-    parts = parts_of(groups, x, with_log=True, probabilities=x.dtype == dtypes.working(x.dtype))
+    parts = parts_of(groups, x, with_log=True)
     y = softmax(groups, x, parts, quickly=True)
     rest = _less_dominant(None, y, parts["complement"])
     dx = keep(groups.mask, widen(dx, rest.dtype))

@@ -50,6 +50,25 @@ def _plain_probabilities(
 
 
 @dataclasses.dataclass(frozen=True)
+class Probabilities(Operation):
+    """From x, the peak and the size of each group, and perhaps a mask."""
+
+    def _operands(self, signature: Signature, values: Sequence[Array]) -> Any:
+        order = common_order(signature.operands, ())  # that of x, so nothing is copied
+        x, peak, size, *mask = all_aligned(values, signature.operands, order)
+        return order, (x, *jnp.broadcast_arrays(peak, size), mask[0] if mask else None, peak.dtype)
+
+    def run(self, shard: Shard, *values: Array) -> list[Array]:
+        order, operands = self._operands(shard.signature, values)
+        found = _probabilities(shard.platform, *operands)
+        return [aligned(found, order, shard.signature.results[0].labels)]
+
+    def stand_in(self, signature: Signature, *values: Array) -> list[Array]:
+        order, operands = self._operands(signature, values)
+        return [aligned(_plain_probabilities(*operands), order, signature.results[0].labels)]
+
+
+@dataclasses.dataclass(frozen=True)
 class SegmentSoftmax(Operation):
     """From x, the peak and the size of each segment, and the ids. A dropped row gets 0."""
 

@@ -12,8 +12,8 @@ from jax import Array, lax
 from jax.interpreters import ad
 
 from jaxreduce._families.matmul import estimates
-from jaxreduce._families.matmul.windows import Window, facing_forward, strided
 from jaxreduce._families.matmul.phases import by_phases
+from jaxreduce._families.matmul.windows import Window, facing_forward, strided
 from jaxreduce._kernels import dtypes, ffi
 from jaxreduce._kernels.call import Call
 from jaxreduce._kernels.catalogue import find

@@ -58,7 +58,8 @@ def by_phases(
     period, outputs = w.spacing // math.gcd(w.stride, w.spacing), result.shape[at]
     # Some outputs before the first may be made and dropped, so that fewer products are needed.
     early = next(
-        (k for k in range(period) if len(_phases(w, rhs.shape[along], range(-k - 1, -k + 1))) > 1), 0
+        (k for k in range(period) if len(_phases(w, rhs.shape[along], range(-k - 1, -k + 1))) > 1),
+        0,
     )
     early, period = (early, period) if outputs > period else (0, outputs)
     periods = -(-(outputs + early) // period)
@@ -82,4 +83,6 @@ def by_phases(
 
     parts = map(run, _phases(w, rhs.shape[along], range(-early, period - early)))
     whole = lax.concatenate([*parts], at + 1).reshape(shape_with(periods * period))
-    return from_bits(lax.slice_in_dim(whole, early, early + outputs, axis=at), jnp.dtype(result.dtype))
+    return from_bits(
+        lax.slice_in_dim(whole, early, early + outputs, axis=at), jnp.dtype(result.dtype)
+    )

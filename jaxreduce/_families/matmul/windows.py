@@ -75,7 +75,10 @@ def facing_forward(
 
     if backwards:
         dimensions = [rhs_labels.index(w.filter) for w in windows]
-        rhs, windows = from_bits(lax.rev(as_bits(rhs), dimensions), rhs.dtype), [*map(turned, windows)]
+        rhs, windows = (
+            from_bits(lax.rev(as_bits(rhs), dimensions), rhs.dtype),
+            [*map(turned, windows)],
+        )
     return signature._replace(operands=(lhs_labels, rhs_labels)), list(windows), lhs, rhs
 
 

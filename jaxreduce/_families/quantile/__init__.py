@@ -12,8 +12,8 @@ from jaxreduce._families.quantile.weighted import WeightedQuantile
 from jaxreduce._kernels import dtypes, ffi
 from jaxreduce._kernels.call import Operands, Outputs
 from jaxreduce._kernels.labels import Result, Signature
-from jaxreduce._primitives import labelled, linear
 from jaxreduce._lowering import specs
+from jaxreduce._primitives import labelled, linear
 from jaxreduce._primitives.derivative import differentiable
 from jaxreduce._primitives.elementwise import add_all, keep, nan_where, ordinal, same, widen
 from jaxreduce._primitives.groups import Along, ById
@@ -80,7 +80,10 @@ def _means_by_search(groups: Along, x: Array, dx: Array, elements: list[Array]) 
         return keep(is_there, places * keys.shape[1] + columns, -1).ravel()
 
     ids = segments_of(keys_of(in_rows(specs.replicated(x))))
-    terms = ById(keep(None if live is None else in_rows(specs.replicated(live)).ravel(), ids, -1), ordered.size)
+    terms = ById(
+        keep(None if live is None else in_rows(specs.replicated(live)).ravel(), ids, -1),
+        ordered.size,
+    )
     ties = terms.count(terms.live(x), (), x.dtype)
     means = terms.total(in_rows(specs.replicated(dx)).reshape(-1, 1)) / jnp.maximum(ties, 1)
     found = ById(segments_of(wanted_keys), ordered.size).spread(means).reshape(wanted.shape)
@@ -109,8 +112,10 @@ def _(
     tangents = {}
     if dx is not None:
         few = not ffi.is_static((len(q), *x.shape)) or len(q) <= MOST_MASKS
+        # A quantile that is NaN stands for the terms that are.
+        elements = [nan_where(jnp.isnan(found["fraction"]), found[end]) for end in ends]
         means = (_means_by_masks if few else _means_by_search)(
-            groups, widen(x), widen(dx), [found[end] for end in ends]
+            groups, widen(x), widen(dx), elements
         )
         tangents = dict(zip(ends, means, strict=True))
     if dq is not None and options["method"] == "interval":
