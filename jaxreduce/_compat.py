@@ -19,6 +19,11 @@ CPU_DROPS_BARRIERS = jax.__version_info__ < (0, 11, 2)
 INLINE_EARLY: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
 
+def cpu_flushes() -> bool:
+    """Whether XLA's arithmetic on the CPU takes subnormals for 0. Only a new JAX lets it not."""
+    return getattr(jax.config, "jax_cpu_flush_subnormals", True)
+
+
 def tangent_type(x: Array) -> Any:
     return jax.typeof(x).to_tangent_aval()
 

@@ -21,7 +21,7 @@ JR_INLINE V polynomial(V x, T constant, Rest... higher) {
   if constexpr (sizeof...(higher) == 0) {
     return V(constant);
   } else {
-    return multiply_add(polynomial(x, higher...), x, V(constant));
+    return fused(polynomial(x, higher...), x, V(constant));
   }
 }
 
@@ -38,7 +38,7 @@ struct Exponential {
   JR_INLINE V power() const {
     return reinterpret<ElementOf<V>>(bits_of(shifted_k) << F::kFractionBits);
   }
-  JR_INLINE V value() const { return multiply_add(excess, power(), power()); }
+  JR_INLINE V value() const { return fused(excess, power(), power()); }
 };
 
 // 2^kDoublings e^(x + correction), for |x| up to a few thousand and a correction of a few ulps.
@@ -47,9 +47,9 @@ JR_INLINE Exponential<V> exponential(V x, V correction) {
   using T = ElementOf<V>;
   using L = Logarithms<T>;
   constexpr T kShift = Exponential<V>::kShift + kDoublings;
-  const V shifted_k = multiply_add(x, V(L::kLog2E), V(kShift));
+  const V shifted_k = fused(x, V(L::kLog2E), V(kShift));
   const V k = shifted_k - kShift;
-  const V r = multiply_add(k, V(-L::kLn2Head), x) + multiply_add(k, V(-L::kLn2Tail), correction);
+  const V r = fused(k, V(-L::kLn2Head), x) + fused(k, V(-L::kLn2Tail), correction);
   // Interpolates (e^r - 1 - r) / r^2 at the Chebyshev points of |r| <= ln(2) / 2.
   V curve;
   if constexpr (L::kSingle) {
@@ -60,7 +60,7 @@ JR_INLINE Exponential<V> exponential(V x, V correction) {
                        0x1.a019b9149a41cp-16, 0x1.71de0db2f6b19p-19, 0x1.28917c89a43a7p-22,
                        0x1.af389ecfc4b9cp-26);
   }
-  return {shifted_k, multiply_add(r * r, curve, r)};
+  return {shifted_k, fused(r * r, curve, r)};
 }
 
 // log(x) = whole + fraction, where `whole` is exact and |fraction| < 0.35.
@@ -77,7 +77,7 @@ JR_INLINE Logarithm<V> logarithm(DoubleWord<V> x, V doublings) {
   using L = Logarithms<T>;
   const V k = split_normal(x.head * T(0x1.6a09e6p0)).exponent;
   const V unscale = exp2_of_shifted(V(Float<T>::kIntegerMagic) - k);
-  const V f = multiply_add(x.tail, unscale, x.head * unscale - T(1));
+  const V f = fused(x.tail, unscale, x.head * unscale - T(1));
   // log(1 + f) = 2 atanh(z), and 2 z = f - z f. The curve interpolates (2 atanh(z) - 2 z) / z^3.
   const V z = f / (f + T(2));
   const V w = z * z;
@@ -90,7 +90,7 @@ JR_INLINE Logarithm<V> logarithm(DoubleWord<V> x, V doublings) {
                        0x1.2b584aae78a57p-3);
   }
   const V n = k + doublings;
-  return {n * L::kLn2Head, f + multiply_add(z, w * curve - f, n * L::kLn2Tail)};
+  return {n * L::kLn2Head, f + fused(z, w * curve - f, n * L::kLn2Tail)};
 }
 
 // For x that is zero, normal, infinite or NaN, and not negative.
@@ -105,12 +105,12 @@ JR_INLINE F64 cube_root(F64 x) {
   F64 inverse = polynomial(a, 0x1.2p0, -0x1.6p-3, 0x1.ap-7);
   for (int step = 0; step < 4; ++step) {
     const F64 shortfall = F64(1) - a * inverse * (inverse * inverse);
-    inverse = multiply_add(inverse * kThird, shortfall, inverse);
+    inverse = fused(inverse * kThird, shortfall, inverse);
   }
   const F64 slope = inverse * inverse;
   const F64 guess = a * slope;
   const Wide cube = times(two_product(guess, guess), guess);
-  const F64 root = multiply_add((a - cube.head) - cube.tail, slope * kThird, guess);
+  const F64 root = fused((a - cube.head) - cube.tail, slope * kThird, guess);
   return select((x > 0.0) & is_finite(x), root * exp2_of_shifted(shifted_third), x);
 }
 

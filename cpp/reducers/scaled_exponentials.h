@@ -20,7 +20,7 @@ struct ScaledExponentials {
 
   // About log(exp(x) * 2^doublings).
   JR_INLINE static V level(V x, V doublings) {
-    return multiply_add(doublings, V(Logarithms<T>::kLn2Head), x);
+    return fused(doublings, V(Logarithms<T>::kLn2Head), x);
   }
 
   // Adding sum * excess, not multiplying by 1 + excess, keeps the error in proportion to the step.
@@ -28,7 +28,7 @@ struct ScaledExponentials {
   JR_INLINE void raise_to(V new_peak, V doublings = V(0)) {
     const DoubleWord<V> drop = two_sum(peak, -new_peak);
     const Exponential<V> factor = exponential(drop.head, drop.tail).doubled(doublings);
-    const V gain = multiply_add(sum.head, factor.excess, sum.tail * factor.excess) + sum.tail;
+    const V gain = fused(sum.head, factor.excess, sum.tail * factor.excess) + sum.tail;
     const DoubleWord<V> grown = scaled(fast_two_sum(sum.head, gain), factor.power());
     const auto remains = level(drop.head, doublings) > Logarithms<T>::kUnderflow;
     *this = {new_peak, {select(remains, grown.head, T(0)), select(remains, grown.tail, T(0))}};

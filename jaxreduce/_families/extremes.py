@@ -11,6 +11,7 @@ from jaxreduce._kernels.catalogue import find
 from jaxreduce._primitives.derivative import differentiable
 from jaxreduce._primitives.elementwise import add_all, both, keep, nan_where, same, widen
 from jaxreduce._primitives.groups import Along, Groups
+from jaxreduce._primitives.ieee import divided
 from jaxreduce._primitives.slopes import sloped
 from jaxreduce._primitives.stand_ins import XlaReductions, far_end, stands_in_for
 
@@ -62,7 +63,7 @@ def _(
         ties += starts.astype(ties.dtype)
         shares.append(None if dinitial is None else keep(starts, widen(dinitial)))
     slope = nan_where(jnp.isnan(value) & (ties > 0), jnp.ones_like(ties))
-    return value, sloped(slope, add_all(shares) / jnp.maximum(ties, 1))
+    return value, sloped(slope, divided(add_all(shares), jnp.maximum(ties, 1)))
 
 
 def _leading(z: Array) -> Array:

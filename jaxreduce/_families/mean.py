@@ -18,6 +18,7 @@ from jaxreduce._primitives.elementwise import (
     widen,
 )
 from jaxreduce._primitives.groups import ById, Groups
+from jaxreduce._primitives.ieee import divided
 from jaxreduce._primitives.integers import exact_kernel
 from jaxreduce._primitives.linear import broadcast_with, ordering_zeros
 from jaxreduce._primitives.slopes import sloped
@@ -85,7 +86,7 @@ def _(
     overflowed = jnp.isinf(wide["weight"])
     total = jnp.where(overflowed, small["weight"], wide["weight"])
     scale = power_of_two(-exponent_of(total))
-    inverse = keep(live, groups.spread(1 / scaled(total, scale)), 1)
+    inverse = keep(live, groups.spread(divided(1, scaled(total, scale))), 1)
     scale, unit = (
         groups.spread(v) for v in (scale, keep(overflowed, jnp.full_like(scale, 2.0**-64), 1))
     )
@@ -133,4 +134,4 @@ def _(groups: Groups, x: Array, dx: Array) -> tuple[Array, Array]:
 def mean_tangent(groups: Groups, live: Array | None, dx: Array) -> Array:
     shape = dx.shape if live is None else jnp.broadcast_shapes(dx.shape, live.shape)
     size = groups.count(live, shape, dx.dtype)
-    return times(groups.total(dx, live), 1 / jnp.maximum(size, 1))
+    return times(groups.total(dx, live), divided(1, jnp.maximum(size, 1)))

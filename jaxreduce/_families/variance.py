@@ -29,6 +29,7 @@ from jaxreduce._primitives.elementwise import (
     widen,
 )
 from jaxreduce._primitives.groups import Along, Groups
+from jaxreduce._primitives.ieee import divided
 from jaxreduce._primitives.integers import in_two, is_long_integer
 from jaxreduce._primitives.linear import stretched_axes, total
 from jaxreduce._primitives.slopes import sloped, sloped_inner
@@ -68,7 +69,9 @@ def _deviations(
     if kernel.root:
         live = keep(live, found["scaled"] != 0, False)
         terms = [scaled(keep(live, v), 1 / found["unit"]) for v in (x, *centers)]
-        return times(functools.reduce(jnp.subtract, terms), 1 / keep(live, found["scaled"], 1)), 1
+        return times(
+            functools.reduce(jnp.subtract, terms), divided(1, keep(live, found["scaled"], 1))
+        ), 1
     terms = [keep(live, v * 0.5 if kernel.divides else v) for v in (x, *centers)]
     return functools.reduce(jnp.subtract, terms), 4 if kernel.divides else 2
 
@@ -127,7 +130,7 @@ def _(
         centers = [spread["mean"], spread["residual"]]
         deviations, factor = _deviations(kernel, live, widen(x, dtype), centers, spread)
         degrees = keep(live if groups.may_be_empty else None, spread["degrees"], 1)
-        slope = times(deviations, keep(live, factor / degrees))
+        slope = times(deviations, keep(live, divided(factor, degrees)))
         shares.append(groups.total(sloped_inner(slope, dx), live))
         tangents |= {"mean": mean_tangent(groups, live, dx)} if "mean" in parts else {}
     return result, _tangents(add_all(shares), found) | tangents
@@ -229,7 +232,7 @@ def _(
         size = groups.count(live, Operands(x, y, live).shape(), tangent.dtype)
         degrees = degrees_of_freedom(size, _ddof(options["ddof"], traced_ddof, size.dtype))
         of_ddof = _share_of_ddof(kernel, result["value"], degrees, dddof)
-        tangent = add_all([sloped(1 / degrees, tangent), of_ddof])
+        tangent = add_all([sloped(divided(1, degrees), tangent), of_ddof])
     return result, _tangents(tangent, found)
 
 

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.dtypes import DType
 from jaxreduce._lowering.specs import shard_alike
+from jaxreduce._primitives.ieee import divided
 from jaxreduce._primitives.stored import stored
 
 
@@ -152,7 +153,7 @@ def ldexp(x: Array, exponent: Array) -> Array:
 
 def reciprocal(x: Array) -> Array:
     """1 / x, and 0 where x is."""
-    return keep(x != 0, 1 / keep(x != 0, x, 1))
+    return keep(x != 0, divided(1, keep(x != 0, x, 1)))
 
 
 def ratio(x: Array, size: Array) -> Array:

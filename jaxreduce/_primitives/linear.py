@@ -20,6 +20,7 @@ from jaxreduce._kernels.dtypes import DType
 from jaxreduce._lowering import specs
 from jaxreduce._primitives.base import new_primitive
 from jaxreduce._primitives.elementwise import add_all, both, by_parts, inner, keep, times, widen
+from jaxreduce._primitives.ieee import divided
 from jaxreduce._primitives.reduce import LINEAR, reduce
 from jaxreduce._primitives.slopes import sloped
 from jaxreduce._primitives.stand_ins import XlaReductions, stands_in_for
@@ -143,7 +144,7 @@ def _sum_transpose(call: Call, operands: Operands[Any], cotangent: Array) -> Ope
     if call.kernel.divides:
         cotangent = widen(cotangent)
         size = count(mask, shape, call.axes, dtypes.real_of(cotangent.dtype), call.devices)
-        cotangent = times(cotangent, 1 / jnp.maximum(size, 1))
+        cotangent = times(cotangent, divided(1, jnp.maximum(size, 1)))
     if stretched := stretched_axes(aval.shape, shape):
         return found._replace(x=_as_cotangent(total(cotangent, stretched, mask), aval))
     return found._replace(x=_as_cotangent(keep(mask, _as_cotangent(cotangent, aval)), aval))

@@ -3,7 +3,7 @@
 XLA and LLVM rewrite across operations: they contract a multiplication and an addition, turn a
 division into a multiplication, fold constants, and leave half precision unrounded. Which of that
 happens depends on the shapes. So each result is hidden from the operation that uses it. Functions
-such as `exp` are polynomials that LLVM contracts too, so each of those gets a loop of its own.
+such as `exp` are our own.
 """
 
 import functools
@@ -15,23 +15,43 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreduce import _compat
+from jaxreduce import _compat, _elementary
 from jaxreduce._kernels import dtypes
 from jaxreduce._lowering import specs
 from jaxreduce._lowering.bits import from_order_keys, order_keys
+from jaxreduce._primitives import ieee
 from jaxreduce._primitives.stand_ins import far_end
-from jaxreduce._primitives.stored import opaque, stored
+from jaxreduce._primitives.stored import stored
 
 
-def rounded(x: Array) -> Array:
-    """Makes a NaN canonical. That hides `x` as a barrier would, but keeps it out of memory."""
+def _can_be_subnormal_float(dtype: Any) -> bool:
+    """Arithmetic is done in float32 at least, where the subnormals of float16 are normal."""
+    return jnp.issubdtype(dtype, jnp.floating) and dtype in (jnp.bfloat16, np.float32, np.float64)
+
+
+def operand(x: Any) -> Any:
+    """For arithmetic or a comparison, which then takes a subnormal for 0 on any back end."""
+    if dtypes.is_complex(dtype := jax.typeof(x).dtype):
+        return lax.complex(operand(x.real), operand(x.imag))
+    return ieee.without_subnormals(x) if _can_be_subnormal_float(dtype) else x
+
+
+def rounded(x: Array, inexact: bool = False) -> Array:
+    """Makes a NaN canonical. That hides `x` as a barrier would, but keeps it out of memory.
+
+    Processors disagree on a result that is rounded up to the least normal number. So if `x` may be
+    `inexact` down there, as a product and unlike a sum, that number becomes 0 too.
+    """
     if dtypes.is_complex(x.dtype):
-        return lax.complex(rounded(x.real), rounded(x.imag))
+        return lax.complex(rounded(x.real, inexact), rounded(x.imag, inexact))
     if not dtypes.is_inexact(x.dtype):
         return x
     if x.dtype.itemsize == 1:
         return stored(x)
-    bits = lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
+    bits = ieee.bits_of(x)
+    if inexact and _can_be_subnormal_float(x.dtype):
+        is_small = lax.le(lax.abs(x), x.dtype.type(jnp.finfo(x.dtype).tiny))
+        bits = lax.select(is_small, ieee.zero_like(bits), bits)
     nan = lax.full_like(bits, np.array(np.nan, x.dtype).view(bits.dtype))
     found = lax.bitcast_convert_type(lax.select(lax.ne(x, x), nan, bits), x.dtype)
     # XLA computes half precision in float32, and rounds only what it stores.
@@ -39,23 +59,44 @@ def rounded(x: Array) -> Array:
     return _compat.weakly_typed(found) if jax.typeof(x).weak_type else found
 
 
-def divide(bind: Callable[..., Array], x: Array, y: Array) -> Array:
-    """XLA would multiply by the reciprocal of a divisor that is broadcast. This one is not."""
-    return rounded(bind(x, jnp.where(lax.ne(x, x), x, y)))
+def added(x: Array) -> Array:
+    """The result of a sum or a difference."""
+    return rounded(operand(x))
 
 
-def alone(bind: Callable[..., Array], *values: Array) -> Array:
-    return rounded(stored(bind(*map(opaque, values))))
+def narrowed(x: Array, dtype: Any) -> Array:
+    """Half precision is rounded from float32, since only some machines could skip that."""
+    if x.dtype.itemsize == 8 and jnp.dtype(dtype).itemsize < 4:
+        x = narrowed(x, np.float32)
+    return rounded(lax.convert_element_type(x, dtype), inexact=True)
 
 
-def alone_and_flat(bind: Callable[..., Array], *values: Array) -> Array:
-    """For a function that XLA expands into many operations. Their loop must have one dimension."""
-    shape, spec = (
-        lax.broadcast_shapes(*(x.shape for x in values)),
-        specs.common_spec([*map(jax.typeof, values)]),
+def computed(function: Callable[..., Array], *values: Array) -> Array:
+    """`function` of arrays of one shape, in the first one's dtype or else in float32."""
+    dtype = jax.typeof(values[0]).dtype
+    wide = (lax.convert_element_type(x, dtypes.working(dtype)) for x in values)
+    found = function(
+        *map(operand, specs.vary_alike(specs.shard_alike(jnp.broadcast_arrays(*wide))))
     )
-    flat = (specs.shard_leading(jnp.broadcast_to(x, shape), spec[:1]).ravel() for x in values)
-    return specs.shard_leading(alone(bind, *flat).reshape(shape), spec)
+    found = rounded(found, inexact=True)
+    return found if found.dtype == dtype else narrowed(found, dtype)
+
+
+def divide(x: Array, y: Array) -> Array:
+    """XLA would multiply by the reciprocal of a divisor that is broadcast. This one is not."""
+    return ieee.divided(x, lax.select(lax.ne(x, x), x, y))
+
+
+def elementary(name: str, *values: Array) -> Array:
+    return computed(functools.partial(_elementary.evaluate, name), *values)
+
+
+def integer_power(x: Array, *, y: int) -> Array:
+    """By squaring, from the leading bit of the exponent on."""
+    found = x if y else lax.full_like(x, 1)
+    for bit in f"{abs(y):b}"[1:]:
+        found = found * found * x if bit == "1" else found * found
+    return 1 / found if y < 0 else found
 
 
 def by_order(lowest: bool, select: Callable[..., Array], *values: Array) -> Array:
@@ -73,21 +114,19 @@ def by_order(lowest: bool, select: Callable[..., Array], *values: Array) -> Arra
     return rounded(from_order_keys(found, dtypes.native(dtype)).astype(dtype))
 
 
-def in_working_precision(formula: Callable[[Array], Array]) -> Callable[..., Array]:
-    def run(x: Array, **_: Any) -> Array:
-        return (
-            formula(x) if x.dtype.itemsize >= 4 else formula(x.astype(np.float32)).astype(x.dtype)
-        )
+def in_working_precision(formula: Callable[..., Array]) -> Callable[..., Array]:
+    def run(x: Array, **options: Any) -> Array:
+        if x.dtype.itemsize >= 4:
+            return formula(x, **options)
+        return formula(x.astype(np.float32), **options).astype(x.dtype)
 
     return run
 
 
 def multiply_complex(x: Array, y: Array) -> Array:
-    ac, bd, ad, bc = (
-        rounded(p * q)
-        for p, q in ((x.real, y.real), (x.imag, y.imag), (x.real, y.imag), (x.imag, y.real))
-    )
-    return lax.complex(rounded(ac - bd), rounded(ad + bc))
+    a, b, c, d = map(operand, (x.real, x.imag, y.real, y.imag))
+    ac, bd, ad, bc = (rounded(p * q, inexact=True) for p, q in ((a, c), (b, d), (a, d), (b, c)))
+    return lax.complex(added(ac - bd), added(ad + bc))
 
 
 def horner(x: Array, *ascending: Array, **_: Any) -> Array:

@@ -12,12 +12,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreduce import _compat
+from jaxreduce._elementary import FUNCTIONS
 from jaxreduce._functions import sums
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.catalogue import KERNELS
 from jaxreduce._lowering import specs
 from jaxreduce._map_reduce import linear_map
-from jaxreduce._primitives import slopes, symmetric
+from jaxreduce._primitives import ieee, slopes, symmetric
 from jaxreduce._primitives.moves import by_bits
 from jaxreduce._primitives.reduce import Reduce
 from jaxreduce._primitives.stored import stored
@@ -57,31 +58,55 @@ def _rearranging(step: Step) -> Any:
     return LocalSum(lambda devices: step.bind(x.over(devices)), x.units)
 
 
+def _on_operands(step: Step) -> Any:
+    return step.bind(*map(elementwise.operand, step.arrays))
+
+
 def _adding(step: Step) -> Any:
+    return step.typed(elementwise.added(_on_operands(step)))
+
+
+def _on_bits(step: Step) -> Any:
     return step.typed(rounded(_unchanged(step)))
 
 
 def _converting(step: Step) -> Any:
     """XLA folds what it knows of integers: a product with a boolean would become a selection."""
-    sources = [name.aval.dtype for name in step.equation.invars]
-    if sources == [step.out.dtype]:
+    sources, wanted = [name.aval.dtype for name in step.equation.invars], step.out.dtype
+    if sources == [wanted]:
         return _unchanged(step)
-    is_known = not any(map(dtypes.is_inexact, sources))
-    return stored(_unchanged(step)) if is_known else _adding(step)
+    if not any(map(dtypes.is_inexact, sources)):
+        if sources and sources[0].itemsize >= 4 and wanted.itemsize < 4:
+            single = stored(lax.convert_element_type(step.arrays[0], np.float32))
+            return step.typed(elementwise.narrowed(single, wanted))
+        return stored(_unchanged(step))
+    if not dtypes.is_inexact(wanted):
+        return _on_operands(step)
+    if not dtypes.holds(dtypes.real_of(wanted), dtypes.real_of(sources[0])):
+        if step.is_complex:
+            return step.typed(rounded(_on_operands(step), inexact=True))
+        return step.typed(elementwise.narrowed(jax.numpy.asarray(step.arrays[0]), wanted))
+    # Widening to float32 only moves bits.
+    return (_adding if dtypes.real_of(wanted).itemsize == 8 else _on_bits)(step)
 
 
-def _of_reals(function: Callable[..., Array]) -> Rule:
-    def rule(step: Step) -> Array:
+def _of_reals(rule: Rule) -> Rule:
+    def checked(step: Step) -> Array:
         if step.is_complex:
             raise Refusal(
                 "XLA expands it into real operations, whose rounding depends on the shape"
             )
-        return function(step.bind, *step.arrays)
+        return step.typed(rule(step))
 
-    return rule
+    return checked
 
 
-_rounding = _of_reals(lambda bind, *values: rounded(bind(*values)))
+def _computing(function: Callable[..., Array]) -> Rule:
+    return _of_reals(lambda step: elementwise.computed(function, *step.arrays))
+
+
+_rounding = _of_reals(lambda step: rounded(_on_operands(step), inexact=True))
+_elementary = _of_reals(lambda step: elementwise.elementary(step.name, *step.arrays))
 
 
 def _multiplying(step: Step) -> Any:
@@ -89,11 +114,6 @@ def _multiplying(step: Step) -> Any:
         return _rounding(step)
     factors = (lax.convert_element_type(x, step.out.dtype) for x in step.arrays)
     return step.typed(elementwise.multiply_complex(*factors))
-
-
-def _power(bind: Callable[..., Array], x: Array, y: Array) -> Array:
-    own = jax.typeof(x).dtype
-    return elementwise.alone(bind, x, y if jax.typeof(y).dtype == own else y.astype(own))
 
 
 def _selecting(lowest: bool, select: Callable[..., Array] | None = None) -> Rule:
@@ -119,12 +139,8 @@ def _scatter_keys(step: Step, x: Array, updates: Array) -> Array:
     return scatter(x, indices, updates, step.params["dimension_numbers"], mode=step.params["mode"])
 
 
-def _formula(function: Callable[[Array], Array]) -> Rule:
-    return nesting.composed(elementwise.in_working_precision(function))
-
-
-def _magnitude(step: Step) -> Any:
-    return _rounding(step) if step.is_complex else _unchanged(step)
+def _formula(function: Callable[..., Array]) -> Rule:
+    return _of_reals(nesting.composed(elementwise.in_working_precision(function)))
 
 
 def _sorting(step: Step) -> Any:
@@ -346,26 +362,23 @@ RULES: dict[str, Rule] = {
     "scatter-max": _selecting(False, _scatter_keys),
     "scatter-min": _selecting(True, _scatter_keys),
     # Element-wise arithmetic.
-    **_each("add add_any ceil floor nextafter reduce_precision round sub", _adding),
+    **_each("add add_any ceil floor round sub", _adding),
+    **_each("nextafter reduce_precision", _on_bits),
+    **_each("argmax argmin eq ge gt le lt ne", _on_operands),
     **_each("convert_element_type iota", _converting),
     "clamp": nesting.composed(lambda low, x, high: lax.min(lax.max(low, x), high)),
-    "pow": _of_reals(_power),
     "mul": _multiplying,
-    "div": _of_reals(elementwise.divide),
-    **_each("abs sign", _magnitude),
-    **_each("fma integer_pow rem sqrt square", _rounding),
+    **_each("div jaxreduce_quotient", _computing(elementwise.divide)),
+    "sqrt": _computing(ieee.square_root),
+    "abs": _of_reals(_unchanged),
+    **_each("rem sign", _of_reals(_adding)),
+    **_each("fma square", _rounding),
     "fmuladd": nesting.composed(lambda a, b, c, **_: a * b + c),
     "polynomial": nesting.composed(elementwise.horner),
-    "one_minus_square": _formula(lambda x: (1 - x) * (1 + x)),
-    "rsqrt": _formula(lambda x: 1 / lax.sqrt(x)),
-    "logistic": _formula(lambda x: 1 / (1 + lax.exp(-x))),
-    "atan": _formula(lambda x: lax.atan2(x, lax.full_like(x, 1))),
-    **_each("atan2 cbrt cos erf exp expm1 log log1p sin tan tanh", _of_reals(elementwise.alone)),
-    **_each(
-        """acos acosh acospi asin asinh asinpi atan2pi atanh atanpi bessel_i0e bessel_i1e cosh cospi
-        digamma erf_inv erfc exp2 exp2m1 lgamma log2 log2p1 sinh sinpi tanpi""",
-        _of_reals(elementwise.alone_and_flat),
-    ),
+    "integer_pow": _formula(elementwise.integer_power),
+    "one_minus_square": _formula(lambda x, **_: (1 - x) * (1 + x)),
+    "rsqrt": _formula(lambda x, **_: 1 / lax.sqrt(x)),
+    **dict.fromkeys(FUNCTIONS, _elementary),
     # The rest round nothing. They select, compare or move their elements.
     **_each("broadcast_in_dim copy name neg reshape rev squeeze transpose", _rearranging),
     **_each(
@@ -374,9 +387,9 @@ RULES: dict[str, Rule] = {
         _moving,
     ),
     **_each(
-        """all_gather all_gather_invariant all_to_all argmax argmin bitcast_convert_type complex
-        conj device_put empty empty2 eq eq_to freeze ge get gt imag is_finite layout_constraint le
-        le_to lt lt_to ne new_ref optimization_barrier pbroadcast ppermute pvary ragged_all_to_all
+        """all_gather all_gather_invariant all_to_all bitcast_convert_type complex
+        conj device_put empty empty2 eq_to freeze get imag is_finite layout_constraint
+        le_to lt_to new_ref optimization_barrier pbroadcast ppermute pvary ragged_all_to_all
         real reshard select_and_gather_add select_n sharding_constraint stage stop_gradient top_k
         zeros_like jaxreduce_broadcast jaxreduce_look_up jaxreduce_needs_kernels jaxreduce_settle
         jaxreduce_stored jaxreduce_view""",

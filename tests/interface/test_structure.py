@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 
 # From the bottom up. Each may use itself and those before it.
 PYTHON = ["_cpu", "_compat", "_kernels", "_lowering", "_primitives"]
-PYTHON += ["_families", "_functions", "_map_reduce", "_rewrite"]
+PYTHON += ["_elementary", "_families", "_functions", "_map_reduce", "_rewrite"]
 REDUCERS = ["core", "lanes", "math", "reducers"]
 CHAINS = [
     ["core", "ffi"],

@@ -152,7 +152,7 @@ def test_the_headline_example():
     expected = np.exp(wide) / np.exp(wide).sum(1, keepdims=True)
     expected += wide / np.linalg.norm(wide, axis=1, keepdims=True)
     assert_allclose(gradient(x), expected, atol=1e-7)
-    assert kernel_calls(gradient.lower(x).compile()) == 2
+    assert kernel_calls(gradient.lower(x).compile()) == 3  # the peak, the softmax and the norm
 
 
 @pytest.mark.parametrize("name", ["sum", "var", "logsumexp"])

@@ -191,7 +191,9 @@ def test_random_dilations(seed):
         padding = rng.integers(-1, 6, 2) + [0, (size - 1) * dilation + 1]
         x, w = (data.of_any_dtype(s, np.float32, 1) for s in ((2, 3, length + 1), (2, 3, size)))
 
-        def run(module, x, w, settings=((stride,), [padding.tolist()], (spacing,), (dilation,))):
+        settings = (stride,), [padding.tolist()], (spacing,), (dilation,)
+
+        def run(module, x, w, settings=settings):
             y, back = jax.vjp(lambda *v: module.conv_general_dilated(*v, *settings), x, w)
             return y, back(data.of_any_dtype(y.shape, np.float32, 2))
 

@@ -21,6 +21,7 @@ from jaxreduce._primitives import labelled
 from jaxreduce._primitives.derivative import differentiable
 from jaxreduce._primitives.elementwise import keep, nan_where, widen
 from jaxreduce._primitives.groups import Along, ById, Groups
+from jaxreduce._primitives.ieee import divided
 from jaxreduce._primitives.slopes import sloped
 from jaxreduce._primitives.stand_ins import stands_in_for
 from jaxreduce._primitives.symmetric import Symmetric
@@ -139,7 +140,7 @@ def softmax(
         ]
     if quickly:
         terms = shifted_exp(widen(x, peak.dtype), groups.spread(peak), live)
-        return keep(live, terms * groups.spread(1 / size))
+        return keep(live, terms * groups.spread(divided(1, size)))
     assert isinstance(groups, ById), "along axes, the kernel gives them with the parts"
     return _looked_up(groups, x, peak, size)
 

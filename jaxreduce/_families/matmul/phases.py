@@ -46,7 +46,7 @@ def _swapped(w: Window) -> Window:
 def by_phases(
     convolve: Convolve, signature: Signature, windows: Sequence[Window], lhs: Array, rhs: Array
 ) -> Array:
-    """`convolve`, for windows that face forward. It gets none with a spacing, if sizes are known."""
+    """`convolve`, for windows that face forward. With known sizes, it gets no spacing."""
     given = next((w for w in windows if w.spacing > 1), None)
     (result,), (lhs_labels, rhs_labels) = signature.results, signature.operands
     if given is None or not ffi.is_static((*result.shape, *rhs.shape)):

@@ -17,6 +17,7 @@ from jaxreduce._primitives import labelled, linear
 from jaxreduce._primitives.derivative import differentiable
 from jaxreduce._primitives.elementwise import add_all, keep, nan_where, ordinal, same, widen
 from jaxreduce._primitives.groups import Along, ById
+from jaxreduce._primitives.ieee import divided
 from jaxreduce._primitives.slopes import sloped
 
 QUANTILE, WORD = -1, -2  # the labels of q
@@ -52,7 +53,7 @@ def _means_by_masks(groups: Along, x: Array, dx: Array, elements: list[Array]) -
         chosen = same(x[None], element) | jnp.isnan(x)[None]
         chosen = chosen if live is None else chosen & live[None]
         ties = each.count(chosen, chosen.shape, x.dtype)
-        return each.total(dx[None], chosen) / jnp.maximum(ties, 1)
+        return divided(each.total(dx[None], chosen), jnp.maximum(ties, 1))
 
     return [*map(mean_at, elements)]
 
@@ -85,7 +86,7 @@ def _means_by_search(groups: Along, x: Array, dx: Array, elements: list[Array]) 
         ordered.size,
     )
     ties = terms.count(terms.live(x), (), x.dtype)
-    means = terms.total(in_rows(specs.replicated(dx)).reshape(-1, 1)) / jnp.maximum(ties, 1)
+    means = divided(terms.total(in_rows(specs.replicated(dx)).reshape(-1, 1)), jnp.maximum(ties, 1))
     found = ById(segments_of(wanted_keys), ordered.size).spread(means).reshape(wanted.shape)
     return [*map(linear.broadcast_with, jnp.split(found, len(elements)), elements)]
 
