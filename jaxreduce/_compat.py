@@ -4,6 +4,8 @@ A private name is imported where it is used, so that losing it costs one feature
 """
 
 import functools
+import inspect
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -159,6 +161,41 @@ def expand_high_level(*values: Any, **params: Any) -> Any:
     """The operations that JAX would put in the place of one of its high-level primitives."""
     primitive = params["_prim"]
     return jax.tree.leaves(primitive.expand(*jax.tree.unflatten(primitive.in_tree, values)))
+
+
+def definition_of(primitive: core.Primitive) -> Callable[..., Any] | None:
+    """The JAX code that a primitive is lowered to by default, if it is lowered to such code."""
+    from jax._src.interpreters.mlir import _lowerings
+
+    rule = getattr(_lowerings.get(primitive), "rule", None)
+    if getattr(rule, "__code__", None) is not mlir.lower_fun(abs).__code__:
+        return None
+    return inspect.getclosurevars(rule).nonlocals["fun"]  # type: ignore[arg-type]
+
+
+def _private(module: str, names: str) -> Callable[..., Any]:
+    """The first of these functions that this version of JAX has. JAX has imported the module."""
+    found = (getattr(sys.modules[f"jax._src.{module}"], name, None) for name in names.split())
+    return next(filter(None, found))
+
+
+def sample_gamma(key: Array, shape: Array, *, log_space: bool, **_: Any) -> Array:
+    sample = _private("random.core", "_gamma_impl_local _gamma_impl")
+    return sample(key, shape, log_space=log_space, use_vmap=True)
+
+
+def sample_poisson(key: Array, rate: Array, *, dtype: Any, **_: Any) -> Array:
+    return _private("random.core", "_poisson_impl_local")(key, rate, dtype=dtype)
+
+
+def ragged_dot(*values: Array, **params: Any) -> Array:
+    """As a product with masks."""
+    return _private("lax.lax", "_ragged_dot_general_impl")(*values, **params)
+
+
+def called_back(params: dict[str, Any]) -> Any:
+    """The Python function of a callback with these parameters."""
+    return getattr(params["callback"], "callback_func", None)
 
 
 def has_refs(jaxpr: Any) -> bool:

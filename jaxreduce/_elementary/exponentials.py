@@ -187,7 +187,7 @@ def cbrt(x: Real) -> Real:
     return where((a > 0) & (a < math.inf), found.times_sign_of(x), x)
 
 
-def _fine_log(x: Real) -> tuple[Real, Real]:
+def fine_log(x: Real) -> tuple[Real, Real]:
     """log(x) as a head and a tail, to about 64 bits."""
     k, f = _split(x)
     (high, low), (third, third_tail) = x.constant(c.LN2), x.constant(c.THIRD)
@@ -207,17 +207,22 @@ def _fine_log(x: Real) -> tuple[Real, Real]:
     return fast_two_sum(head, tail + (k * low + (half_tail + half_tail)))
 
 
+def fine_exp(head: Real, tail: Real) -> Real:
+    """Of a sum whose tail is far smaller than 1. It is rounded only once, from about 57 bits."""
+    parts = Exponential.of(head, tail)
+    whole, rest = fast_two_sum(1, parts.head)
+    return parts.scaled(whole + (rest + parts.tail))
+
+
 def _positive_power(a: Real, y: Real) -> Real:
     """For a finite `a` above 0. A result that a float holds comes out exactly."""
     y = y.clip(-(2.0**70), 2.0**70)
     if a.info.bits == 32:
         logarithm = Logarithm.of(a.astype(np.float64)).natural()
         return exp(y.astype(np.float64) * logarithm).astype(np.float32)
-    head, tail = _fine_log(a)
+    head, tail = fine_log(a)
     product, lost = two_product(y, head)
-    parts = Exponential.of(product, where(abs(product) < 1000, lost + y * tail, 0))
-    whole, rest = fast_two_sum(1, parts.head)
-    return parts.scaled(whole + (rest + parts.tail))
+    return fine_exp(product, where(abs(product) < 1000, lost + y * tail, 0))
 
 
 def power(x: Real, y: Real) -> Real:

@@ -115,10 +115,10 @@ def by_order(lowest: bool, select: Callable[..., Array], *values: Array) -> Arra
 
 
 def in_working_precision(formula: Callable[..., Array]) -> Callable[..., Array]:
-    def run(x: Array, **options: Any) -> Array:
-        if x.dtype.itemsize >= 4:
-            return formula(x, **options)
-        return formula(x.astype(np.float32), **options).astype(x.dtype)
+    def run(*values: Array, **options: Any) -> Array:
+        if (dtype := values[0].dtype).itemsize >= 4:
+            return formula(*values, **options)
+        return formula(*(x.astype(np.float32) for x in values), **options).astype(dtype)
 
     return run
 

@@ -4,6 +4,7 @@ Each takes the primitive's operands and parameters, and gives the kernel's outpu
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from jaxreduce._families.logsumexp import lost_in_shifting
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.call import Call, Operands, Outputs
 from jaxreduce._kernels.catalogue import KERNELS, Kernel, find
-from jaxreduce._lowering.bits import as_doubles
+from jaxreduce._lowering.bits import as_doubles, as_integers
 from jaxreduce._primitives import labelled, linear
 from jaxreduce._primitives.elementwise import (
     exponent_of,
@@ -33,9 +34,8 @@ from jaxreduce._primitives.elementwise import (
 from jaxreduce._primitives.groups import Along
 from jaxreduce._primitives.reduce import reduce
 from jaxreduce._primitives.view import relabelled
-from jaxreduce._rewrite.steps import Refusal
+from jaxreduce._rewrite import products
 
-PRODUCT = "a product depends on its order; multiply in a fixed one, as with `scan`"
 # ln 2 in two parts. The first has so few digits that its products with exponents are exact.
 LN2_HEAD = 710 / 1024
 LN2_TAIL = -2.1219444005469058e-4
@@ -59,14 +59,17 @@ def _greatest(groups: Along, x: Array) -> Array:
     return real_extreme(groups, x, jnp.full((1,) * x.ndim, -np.inf, x.dtype), lowest=False)
 
 
-def _again(bound: Bound, kernel: Kernel, outputs: dict[str, Any], x: Array) -> Outputs:
-    """The same operation, with another kernel and another first operand."""
+def _again(
+    bound: Bound, kernel: Kernel, outputs: dict[str, Any], x: Array, *initial: Array
+) -> Outputs:
+    """The same operation, with another kernel, another first operand and perhaps another last."""
     values, params = bound
     operation = dataclasses.replace(params["operation"], kernel=kernel.name, outputs=tuple(outputs))
     like = params["signature"].results[0]
     results = tuple(like._replace(dtype=jnp.dtype(dtype).name) for dtype in outputs.values())
     signature, each = params["signature"]._replace(results=results), params["result_specs"][:1]
-    found = labelled.bind(operation, signature, [x, *values[1:]], each * len(results))
+    values = [x, *values[1 : len(values) - len(initial)], *initial]
+    found = labelled.bind(operation, signature, values, each * len(results))
     return dict(zip(outputs, found, strict=True))
 
 
@@ -109,7 +112,7 @@ def _norm(call: Call, operands: Operands[Array]) -> Outputs:
     parts = [scaled(part, 1 / unit) for part in parts]
     size = _hypot(*parts) if parts[1:] else abs(parts[0])
     total = groups.total(size * size * size if call.kernel.root else size)
-    if call.kernel.root:  # one step of Newton's mends XLA's root
+    if call.kernel.root:  # one step of Newton's mends the root
         root = jnp.cbrt(total)
         ordinary = (total > 0) & (total < np.inf)
         total = root + keep(ordinary, (total / (root * root) - root) / 3)
@@ -145,6 +148,19 @@ def _weighted_logsumexp(call: Call, operands: Operands[Array]) -> Outputs:
 _ALONG_AXES = {"l1_norm": _norm, "l3_norm": _norm, "weighted_logsumexp": _weighted_logsumexp}
 
 
+def product_outputs(bound: Bound) -> list[Array]:
+    """Unlike the other formulas, it needs no rewriting."""
+    operation, results = bound.params["operation"], bound.params["signature"].results
+    dtype, (x, *others) = jnp.dtype(results[0].dtype), bound.values
+    initial = [v for v in others[-1:] if dtypes.is_inexact(v.dtype)]
+    if operation.skip_nan:
+        x = as_integers(functools.partial(keep, ~jnp.isnan(x)), x, jnp.ones_like(x))
+    total = functools.partial(_again, bound, find("sum", dtypes.FLOAT64), {"value": dtypes.FLOAT64})
+    found = products.product(lambda *terms: total(*terms)["value"], dtype, x, *initial)
+    wanted = zip(operation.outputs, results, strict=True)
+    return [found.output(name, jnp.dtype(result.dtype)) for name, result in wanted]
+
+
 def outputs(bound: Bound) -> list[Array]:
     operation, signature = bound.params["operation"], bound.params["signature"]
     kernel, labels = KERNELS[operation.kernel], signature.results[0].labels
@@ -152,11 +168,10 @@ def outputs(bound: Bound) -> list[Array]:
         found = _exact_instead(bound, kernel)
     elif kernel.op in ("var", "std"):
         found = _complex_variance(bound, kernel)
-    elif formula := _ALONG_AXES.get(kernel.op):
-        call, operands, order = operation.positional(signature, bound.values)
-        found = {name: relabelled(x, order, labels) for name, x in formula(call, operands).items()}
     else:
-        raise Refusal(PRODUCT)
+        call, operands, order = operation.positional(signature, bound.values)
+        found = _ALONG_AXES[kernel.op](call, operands)
+        found = {name: relabelled(x, order, labels) for name, x in found.items()}
     wanted = zip(operation.outputs, signature.results, strict=True)
     return [_narrowed(found[name], jnp.dtype(result.dtype)) for name, result in wanted]
 

@@ -44,13 +44,21 @@ def rewrite(
         return walk.run_to_arrays(jaxpr, [*map(opaque, values)]), walk.notes
 
 
+def _describe(refused: Sequence[Note]) -> str:
+    lines = (
+        f"  `{n.operation}` at {n.line()} may not repeat, since {n.remark}.\n" for n in refused
+    )
+    return (
+        f"jr.reproducible refuses this function:\n{''.join(dict.fromkeys(lines))}To run these as "
+        f"they are, pass allow={sorted({note.operation for note in refused})}. "
+        "jr.reproducible(fn).report(*args) shows what becomes of each operation."
+    )
+
+
 def _unless_refused(jaxpr: Any, settings: Settings, partitioned: bool, *values: Any) -> list[Array]:
     found, notes = rewrite(jaxpr, values, settings, partitioned)
-    if refused := next((note for note in notes if note.outcome == "refused"), None):
-        raise NotImplementedError(
-            f"jr.reproducible: `{refused.operation}` at {refused.line()} may not repeat, since "
-            f"{refused.remark}. To run it as it is, pass allow=[{refused.operation!r}]."
-        )
+    if refused := [note for note in notes if note.outcome == "refused"]:
+        raise NotImplementedError(_describe(refused))
     return [_needs_kernels_p.bind(x) for x in found]
 
 

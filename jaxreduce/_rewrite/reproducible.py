@@ -1,7 +1,9 @@
 """The transformation as users see it."""
 
 import collections
+import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -29,6 +31,27 @@ def _placed_arrays(node: Any, path: Any = (), holder: Any = None) -> Iterator[tu
             yield from _placed_arrays(child, (*path, *key), type(node))
 
 
+class _ModelGuard:
+    """Stands among numpyro's handlers, and stops a statement on its way out of our trace."""
+
+    def process_message(self, message: dict[str, Any]) -> None:
+        raise TypeError(
+            f"jr.reproducible: `fn` is a numpyro model, whose `{message['type']}` statements cannot "
+            "leave our trace. Wrap the function that runs the inference, with `mcmc.run` or "
+            "`svi.run` inside it, and leave the model as it is."
+        )
+
+
+@contextlib.contextmanager
+def _guarding_models() -> Iterator[None]:
+    handlers = getattr(sys.modules.get("numpyro.primitives"), "_PYRO_STACK", None) or []
+    handlers.append(guard := _ModelGuard())
+    try:
+        yield
+    finally:
+        handlers.remove(guard)
+
+
 class _Call:
     """One call, as a function from its arrays to the arrays that it returns. The rest is static."""
 
@@ -41,7 +64,8 @@ class _Call:
         leaves = [next(traced) if _is_traced(x) else x for x in self._leaves]
         args, kwargs = given = jax.tree.unflatten(self._tree, leaves)
         before = dict(_placed_arrays(given))
-        results = self._function(*args, **kwargs)
+        with _guarding_models():
+            results = self._function(*args, **kwargs)
         returned = {placed for _, placed in _placed_arrays(results)}
         for path, placed in _placed_arrays(given):
             if placed != before.get(path) and placed not in returned:
@@ -71,17 +95,17 @@ def _report(
         print(f"{outcome:11} {count:4} × {operation:22} {line}{': ' * bool(remark)}{remark}")
 
 
-def reproducible(fn: Callable[..., Any], *, allow: str | Iterable[str] = ()) -> Any:
-    """`fn`, with every floating-point reduction replaced by ours, so that its bits repeat.
+def reproducible(fn: Any = ..., *, allow: str | Iterable[str] = ()) -> Any:
+    """`fn`, with every floating-point reduction and function replaced, so that its bits repeat.
 
-    For one version of JAX on one kind of processor, the results do not depend on the batch size,
-    masked padding, the number of threads or devices, or the sharding. An operation for which that
-    cannot be promised raises `NotImplementedError` when it is traced. Put `jax.jit` around the
-    result, since each call outside it traces `fn` again.
+    The results of one traced program do not depend on the machine, the version of JAX, the batch
+    size, masked padding, the number of threads or devices, or the sharding. An operation for which
+    that cannot be promised raises `NotImplementedError` when it is traced. Put `jax.jit` around
+    the result, since each call outside it traces `fn` again.
 
     Args:
-        fn: Any function that JAX can trace.
-        allow: The names of primitives, such as "fft", to run as they are and not to refuse.
+        fn: Any function that JAX can trace. Without it, the result is a decorator.
+        allow: The names of refused primitives, such as "eigh", to run as they are.
 
     Returns:
         A function that takes and returns what `fn` does. Its attribute `report` takes the same
@@ -92,10 +116,12 @@ def reproducible(fn: Callable[..., Any], *, allow: str | Iterable[str] = ()) -> 
         1.0
     """
     names = [allow] if isinstance(allow, str) or not isinstance(allow, Iterable) else list(allow)
-    if not callable(fn):
+    if not callable(fn) and fn is not ...:
         raise TypeError(f"jr.reproducible: `fn` is {type(fn).__name__}. Pass a function.")
     if not all(isinstance(name, str) for name in names):
-        raise TypeError(f"jr.reproducible: `allow` is {allow!r}. Pass names, such as ['fft'].")
+        raise TypeError(f"jr.reproducible: `allow` is {allow!r}. Pass names, such as ['eigh'].")
+    if fn is ...:
+        return functools.partial(reproducible, allow=names)
 
     @functools.wraps(fn, updated=())
     def rewritten(*args: Any, **kwargs: Any) -> Any:

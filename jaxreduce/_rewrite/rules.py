@@ -1,6 +1,7 @@
 """The one table that says what becomes of each of JAX's primitives, by its name.
 
-A primitive that is not in it is refused, unless it has no floating-point operand or result.
+A primitive that is not in it becomes the JAX code that defines it. One that has no such code is
+refused, unless it has no floating-point operand or result.
 """
 
 import functools
@@ -14,7 +15,7 @@ from jax import Array, lax
 from jaxreduce import _compat
 from jaxreduce._elementary import FUNCTIONS
 from jaxreduce._functions import sums
-from jaxreduce._kernels import dtypes
+from jaxreduce._kernels import dtypes, ffi
 from jaxreduce._kernels.catalogue import KERNELS
 from jaxreduce._lowering import specs
 from jaxreduce._map_reduce import linear_map
@@ -22,7 +23,18 @@ from jaxreduce._primitives import ieee, slopes, symmetric
 from jaxreduce._primitives.moves import by_bits
 from jaxreduce._primitives.reduce import Reduce
 from jaxreduce._primitives.stored import stored
-from jaxreduce._rewrite import elementwise, formulas, nesting, reductions, scatters
+from jaxreduce._rewrite import (
+    complex_functions,
+    elementwise,
+    factorisations,
+    formulas,
+    fourier,
+    nesting,
+    products,
+    reductions,
+    scatters,
+    series,
+)
 from jaxreduce._rewrite.elementwise import rounded
 from jaxreduce._rewrite.steps import LocalSum, Refusal, Rule, Step
 
@@ -45,9 +57,7 @@ def _moving(step: Step) -> Any:
         return step.bind(*given.values(), **changes)
 
     found = by_bits(move, *(jax.numpy.asarray(values[at]) for at in places))
-    return (
-        [*map(step.typed, found, range(len(found)))] if step.has_many_results else step.typed(found)
-    )
+    return step.results(found if step.has_many_results else [found])
 
 
 def _rearranging(step: Step) -> Any:
@@ -91,12 +101,16 @@ def _converting(step: Step) -> Any:
 
 
 def _of_reals(rule: Rule) -> Rule:
+    """Of complex numbers, it is a formula in real ones."""
+
     def checked(step: Step) -> Array:
-        if step.is_complex:
+        if not step.is_complex:
+            return step.typed(rule(step))
+        if not (formula := complex_functions.FUNCTIONS.get(step.name)):
             raise Refusal(
                 "XLA expands it into real operations, whose rounding depends on the shape"
             )
-        return step.typed(rule(step))
+        return step.typed(step.compose(formula, *step.arrays)[0])
 
     return checked
 
@@ -106,7 +120,13 @@ def _computing(function: Callable[..., Array]) -> Rule:
 
 
 _rounding = _of_reals(lambda step: rounded(_on_operands(step), inexact=True))
-_elementary = _of_reals(lambda step: elementwise.elementary(step.name, *step.arrays))
+
+
+@_of_reals
+def _elementary(step: Step) -> Array:
+    found = step.typed(elementwise.elementary(step.name, *step.arrays))
+    step.walk.costly[id(found)] = found
+    return found
 
 
 def _multiplying(step: Step) -> Any:
@@ -127,7 +147,7 @@ def _selecting(lowest: bool, select: Callable[..., Array] | None = None) -> Rule
         if not step.has_many_results:
             return step.typed(elementwise.by_order(lowest, on_keys, *floats))
         each = [elementwise.by_order(lowest, lambda keys: on_keys(keys)[0], x) for x in floats]
-        return [*map(step.typed, each, range(len(each)))]
+        return step.results(each)
 
     return rule
 
@@ -140,7 +160,44 @@ def _scatter_keys(step: Step, x: Array, updates: Array) -> Array:
 
 
 def _formula(function: Callable[..., Array]) -> Rule:
-    return _of_reals(nesting.composed(elementwise.in_working_precision(function)))
+    return nesting.composed(elementwise.in_working_precision(function))
+
+
+def _log_cumsum(x: Array, *, axis: int, reverse: bool) -> Array:
+    return lax.associative_scan(jax.numpy.logaddexp, x, reverse, axis)
+
+
+def _require_sizes(sizes: Sequence[Any]) -> None:
+    if not ffi.is_static(sizes):
+        raise Refusal("our steps depend on its sizes, which are symbolic")
+
+
+def _on_matrices(function: Callable[..., Any], rank: int = 2) -> Rule:
+    """`rank` is that of the first operand, without its batch."""
+
+    def rule(step: Step) -> Any:
+        batch_rank = step.arrays[0].ndim - rank
+        shapes = [x.shape[batch_rank:] for x in step.arrays]
+        _require_sizes(sum(shapes, ()))
+        step.note("replaced")
+        if not step.out.size:
+            return _unchanged(step)
+        batched = factorisations.for_batches(function, batch_rank, **step.params)
+        return step.results(step.compose(batched, *step.arrays))
+
+    return rule
+
+
+def _fft(step: Step) -> Array:
+    _require_sizes(step.params["fft_lengths"])
+    return _replaced(functools.partial(fourier.fft, is_split=step.walk.partitioned))(step)
+
+
+def _callback(step: Step) -> Any:
+    """Those of Equinox's `error_if` only raise an error. Its operand does not pass through them."""
+    if getattr(_compat.called_back(step.params), "__module__", None) == "equinox._errors":
+        return _unchanged(step)
+    raise Refusal("Python computes its floats, and we cannot look inside that")
 
 
 def _sorting(step: Step) -> Any:
@@ -233,11 +290,7 @@ def _over_devices(step: Step, x: Any, axes: Sequence[Any]) -> Array:
 
 
 def _psum(step: Step) -> Any:
-    found = [
-        step.typed(_over_devices(step, x, step.params["axes"]), at)
-        for at, x in enumerate(step.operands)
-    ]
-    return found if step.has_many_results else found[0]
+    return step.results([_over_devices(step, x, step.params["axes"]) for x in step.operands])
 
 
 def _psum_scatter(step: Step) -> Any:
@@ -299,8 +352,9 @@ def _our_operation(step: Step) -> Any:
         return formulas.outputs(formulas.Bound(values, step.params))
 
     with jax.enable_x64(True):
-        found = step.compose(formula, *step.arrays)
-    return [*map(step.typed, found, range(len(found)))]
+        if KERNELS[operation.kernel].op == "prod":
+            return step.results(formulas.product_outputs(formulas.Bound(step.arrays, step.params)))
+        return step.results(step.compose(formula, *step.arrays))
 
 
 def _refused(reason: str) -> Rule:
@@ -356,7 +410,28 @@ RULES: dict[str, Rule] = {
     "select_and_scatter_add": _pooling_gradient,
     **_each("psum psum_invariant", _psum),
     "reduce_scatter": _psum_scatter,
-    **_each("reduce_prod cumprod scatter-mul", _refused(formulas.PRODUCT)),
+    "reduce_prod": _replaced(products.reduce_prod),
+    "cumprod": _replaced(products.cumprod),
+    "scatter-mul": _replaced(products.scatter_mul),
+    "cumlogsumexp": _formula(_log_cumsum),
+    "ragged_dot_general": nesting.composed(_compat.ragged_dot),
+    "fft": _fft,
+    "cholesky": _on_matrices(factorisations.cholesky),
+    "triangular_solve": _on_matrices(factorisations.triangular_solve),
+    "tridiagonal_solve": _on_matrices(factorisations.tridiagonal_solve, rank=1),
+    "lu": _on_matrices(factorisations.lu),
+    "geqrf": _on_matrices(factorisations.geqrf),
+    "householder_product": _on_matrices(factorisations.householder_product),
+    **_each(
+        "eig eigh geqp3 hessenberg schur svd tridiagonal",
+        _refused("LAPACK or cuSOLVER runs it, with sums in an order that depends on the machine"),
+    ),
+    "random_gamma": nesting.composed(_compat.sample_gamma),
+    "random_gamma_grad": _formula(lambda a, x, **_: lax.random_gamma_grad(a, x)),
+    "random_poisson": nesting.composed(_compat.sample_poisson),
+    "pure_callback": _callback,
+    "io_callback": _callback,
+    "approx_top_k": _refused("each back end approximates it in its own way"),
     **_each("cummax max pmax reduce_window_max", _selecting(lowest=False)),
     **_each("cummin min pmin reduce_window_min", _selecting(lowest=True)),
     "scatter-max": _selecting(False, _scatter_keys),
@@ -378,6 +453,8 @@ RULES: dict[str, Rule] = {
     "integer_pow": _formula(elementwise.integer_power),
     "one_minus_square": _formula(lambda x, **_: (1 - x) * (1 + x)),
     "rsqrt": _formula(lambda x, **_: 1 / lax.sqrt(x)),
+    "zeta": _formula(series.zeta),
+    "polygamma": _formula(series.polygamma),
     **dict.fromkeys(FUNCTIONS, _elementary),
     # The rest round nothing. They select, compare or move their elements.
     **_each("broadcast_in_dim copy name neg reshape rev squeeze transpose", _rearranging),
@@ -391,7 +468,7 @@ RULES: dict[str, Rule] = {
         conj device_put empty empty2 eq_to freeze get imag is_finite layout_constraint
         le_to lt_to new_ref optimization_barrier pbroadcast ppermute pvary ragged_all_to_all
         real reshard select_and_gather_add select_n sharding_constraint stage stop_gradient top_k
-        zeros_like jaxreduce_broadcast jaxreduce_look_up jaxreduce_needs_kernels jaxreduce_settle
+        xla_metadata_value zeros_like jaxreduce_broadcast jaxreduce_look_up jaxreduce_needs_kernels jaxreduce_settle
         jaxreduce_stored jaxreduce_view""",
         _unchanged,
     ),
@@ -409,14 +486,26 @@ def _computes_with_floats(jaxpr: Any) -> bool:
     )
 
 
+def _unknown(step: Step) -> Any:
+    if definition := _compat.definition_of(step.equation.primitive):
+        return nesting.composed(definition)(step)
+    if step.has_floats:
+        raise Refusal("it is not defined by JAX code, so we cannot see how it rounds")
+    if any(map(_computes_with_floats, _compat.jaxprs_in(step.equation))):
+        raise Refusal("we cannot rewrite the floats inside it")
+    return _unchanged(step)
+
+
 def rule_for(step: Step) -> Rule:
     if step.name in STRUCTURAL:
         return STRUCTURAL[step.name]
     if step.name.startswith("jr.") or not step.equation.outvars:
         return _unchanged
+    if step.name not in RULES:
+        return _unknown
     if not step.has_floats:
         hides = any(map(_computes_with_floats, _compat.jaxprs_in(step.equation)))
-        return _refused("we cannot rewrite the floats inside it") if hides else _unchanged
+        return _unknown if hides else _unchanged
     if step.is_unreduced:
         return _refused("XLA adds up the parts of an unreduced array")
-    return RULES.get(step.name, _refused("we cannot vouch for its bits"))
+    return RULES[step.name]

@@ -1,7 +1,10 @@
 """Walks a traced program, and hands each equation to its rule."""
 
+import collections
 import dataclasses
 import functools
+import itertools
+import os
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -15,14 +18,14 @@ from jax.extend import core, source_info_util
 from jaxreduce import _compat
 from jaxreduce._kernels import dtypes
 from jaxreduce._lowering import specs
-from jaxreduce._primitives.stored import opaque
+from jaxreduce._primitives.stored import opaque, stored
 from jaxreduce._rewrite import einsums
 
-_LIBRARIES = (
-    *map(sysconfig.get_path, ("purelib", "stdlib")),
-    *(str(Path(f).parent) for f in (jax.__file__, _compat.__file__)),
+_PLUMBING = (
+    "<frozen ",
+    *(f"{Path(file).parent}{os.sep}" for file in (jax.__file__, _compat.__file__)),
 )
-
+_LIBRARIES = (*_PLUMBING, *map(sysconfig.get_path, ("purelib", "stdlib")))
 
 Rule = Callable[["Step"], Any]
 
@@ -46,13 +49,19 @@ class Note(NamedTuple):
     within: tuple[Any, ...]  # the equation, and then those that hold it
 
     def line(self) -> str:
-        """The innermost one that is the user's."""
+        """The innermost one that is the user's, or else a library's."""
         tracebacks = [e.source_info.traceback for e in self.within if e.source_info.traceback]
-        frames = (frame for traceback in tracebacks for frame in traceback.frames)
-        own = (f for f in frames if not f.file_name.startswith(_LIBRARIES))
-        if frame := next(own, None):
-            return f"{frame.file_name}:{frame.line_num}"
-        return source_info_util.summarize(self.within[-1].source_info)
+        stacks = [traceback.frames for traceback in tracebacks]
+        # `jit` remembers a trace, so the frames around it may be those of an earlier call.
+        fresh = [
+            [*itertools.takewhile(lambda f: "trace_to_jaxpr" not in f.function_name, stack)]
+            for stack in stacks
+        ]
+        frames = [*itertools.chain(*fresh, *reversed(stacks))]
+        for others in (_LIBRARIES, _PLUMBING):
+            if own := next((f for f in frames if not f.file_name.startswith(others)), None):
+                return f"{own.file_name}:{own.line_num}"
+        return "an unknown line"
 
 
 @dataclasses.dataclass
@@ -62,15 +71,22 @@ class Walk:
     partitioned: bool  # XLA may spread the program over devices
     notes: list[Note] = dataclasses.field(default_factory=list)
     zeros: dict[int, Array] = dataclasses.field(default_factory=dict)  # arrays of +0, by identity
+    costly: dict[int, Array] = dataclasses.field(default_factory=dict)  # those of functions
 
     def run(self, jaxpr: Any, values: Sequence[Any], within: tuple[Any, ...] = ()) -> list[Any]:
         constants, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
-        names = [*jaxpr.constvars, *jaxpr.invars]
-        known = dict(zip(names, [*map(opaque, constants), *values], strict=True))
+        uses = collections.Counter(n for e in jaxpr.eqns for n in set(map(id, e.invars)))
+        uses.update(map(id, jaxpr.outvars))
+        known: dict[Any, Any] = {}
+
+        def define(names: Sequence[Any], values: Sequence[Any]) -> None:
+            for name, x in zip(names, values, strict=True):
+                known[name] = self._computed_once(x) if uses[id(name)] > 1 else x
 
         def read(name: Any) -> Any:
             return opaque(name.val) if isinstance(name, core.Literal) else known[name]
 
+        define([*jaxpr.constvars, *jaxpr.invars], [*map(opaque, constants), *values])
         for equation in einsums.of_many_operands(jaxpr):
             outcome = "let through" if "einsum" in self.allow else "refused"
             self.notes.append(Note(outcome, "einsum", einsums.REASON, (equation, *within)))
@@ -82,13 +98,27 @@ class Walk:
                 equation.ctx.manager,
             ):
                 step = Step(self, equation, [*map(read, equation.invars)], (equation, *within))
-                found = self._apply(step)
+                found = self._tracking_costs(step)
+                define(equation.outvars, found if step.has_many_results else [found])
             if self._makes_zeros(step) and not isinstance(found, LocalSum):
                 self.zeros[id(found)] = found
-            known.update(
-                zip(equation.outvars, found if step.has_many_results else [found], strict=True)
-            )
         return [*map(read, jaxpr.outvars)]
+
+    def _computed_once(self, x: Any) -> Any:
+        """XLA sees only cheap steps in our functions, and would repeat them for each use."""
+        return stored(x) if id(x) in self.costly else x
+
+    def _tracking_costs(self, step: "Step") -> Any:
+        if step.has_many_results or not any(id(x) in self.costly for x in step.operands):
+            return self._apply(step)
+        step.operands = [
+            self._computed_once(x) if id(x) in self.costly and x.shape != step.out.shape else x
+            for x in step.operands
+        ]
+        found = self._apply(step)
+        if isinstance(found, Array) and any(id(x) in self.costly for x in step.operands):
+            self.costly[id(found)] = found
+        return found
 
     def run_to_arrays(
         self, jaxpr: Any, values: Sequence[Any], within: tuple[Any, ...] = ()
@@ -177,6 +207,11 @@ class Step:
         x = specs.shard_leading(x, tuple(aval.sharding.spec), [aval])
         return _compat.weakly_typed(x) if aval.weak_type else x
 
+    def results(self, values: Sequence[Array]) -> Any:
+        """All of them, typed, as the primitive gives them."""
+        found = [*map(self.typed, values, range(len(values)))]
+        return found if self.has_many_results else found[0]
+
     def run(self, jaxpr: Any, values: Sequence[Any]) -> list[Any]:
         return self.walk.run(jaxpr, values, self.within)
 
@@ -185,7 +220,9 @@ class Step:
 
     def compose(self, function: Callable[..., Any], *values: Any) -> list[Any]:
         """The flat results of `function`, rewritten."""
-        return self.run(jax.make_jaxpr(function)(*values), values)
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            traced = jax.make_jaxpr(function)(*values)
+        return self.run_to_arrays(traced, values)
 
     def rewritten_params(self) -> dict[str, Any]:
         """Each program among them, rewritten with the same signature."""
