@@ -11,6 +11,7 @@ import jax
 import models
 import products
 import reductions
+import rewritten
 import segments
 import sharded
 import streams
@@ -50,6 +51,10 @@ SUITES = {
         structured.layers,
         structured.tiny,
         models.models,
+        rewritten.functions,
+        rewritten.factorisations,
+        rewritten.ffts,
+        rewritten.science,
         streams.accumulators,
         streams.streams,
         analysis.cumsum,
@@ -70,6 +75,10 @@ FIXED_SIZES = (
     "tiny",
     "streams",
     "models",
+    "functions",
+    "factorisations",
+    "ffts",
+    "science",
 )
 
 

@@ -71,16 +71,20 @@ def _exp_in_two(a: Array) -> tuple[Array, Array]:
 
 
 def _polar(angle: Array, size: Array, more: Any = 1) -> Array:
-    angle = jnp.where((size == 0) & ~jnp.isfinite(angle), 0, angle)
     return lax.complex(*(_scaled(f(angle), size, more) for f in (jnp.cos, jnp.sin)))
 
 
+def _angle(exponent: Array) -> Array:
+    """Of its power. That of 0 does not matter."""
+    return jnp.where((exponent.real == -math.inf) & ~jnp.isfinite(exponent.imag), 0, exponent.imag)
+
+
 def exp(z: Array) -> Array:
-    return _polar(z.imag, *_exp_in_two(z.real))
+    return _polar(_angle(z), *_exp_in_two(z.real))
 
 
 def expm1(z: Array) -> Array:
-    a, b, whole = z.real, z.imag, exp(z)
+    a, b, whole = z.real, z.imag, _polar(z.imag, *_exp_in_two(z.real))
     near = jnp.expm1(a) * jnp.cos(b) - 2 * jnp.sin(b * 0.5) ** 2
     return lax.complex(jnp.where(abs(a) < 1, near, whole.real - 1), whole.imag)
 
@@ -111,6 +115,7 @@ def sqrt(z: Array) -> Array:
 def power(x: Array, y: Array) -> Array:
     y, size, logarithm = y.astype(x.dtype), absolute(x), log(x)
     angle = _scaled(y.real, logarithm.imag) + _scaled(y.imag, logarithm.real)
+    angle = jnp.where((size == 0) & (y.real > 0), 0, angle)
     whole = jnp.exp(_scaled(y.real, logarithm.real) - _scaled(y.imag, logarithm.imag))
     first, second = size**y.real, jnp.exp(-_scaled(y.imag, logarithm.imag))
     is_in_range = (first * second > 0) & (first * second < math.inf)
@@ -176,16 +181,21 @@ def acosh(z: Array) -> Array:
 
 def atanh(z: Array) -> Array:
     a, b = abs(z.real), z.imag
-    large, gap = _sides(a, b)[0], (1 - a) ** 2 + b * b
+    large, gap = jnp.fmax(a, abs(b)), (1 - a) ** 2 + b * b
     at_pole = (_log_size(1 + a, b) - _log_size(1 - a, b)) * 0.5
     real = jnp.where(gap < 0.0625, at_pole, jnp.log1p(4 * a / gap) * 0.25)
     far = jnp.where(jnp.isinf(large), 0, divide(jnp.ones_like(z), z).real)
-    is_far = large > 2.0**30
+    is_far = (large > 2.0**30) & ((a == a) | jnp.isinf(b))
     angle = lax.atan2(b + b, (1 - a) * (1 + a) - b * b) * 0.5
     return lax.complex(
         jnp.copysign(jnp.where(is_far, far, real), z.real),
         jnp.where(is_far & (b == b), jnp.copysign(math.pi / 2, b), angle),
     )
+
+
+def _square(z: Array) -> Array:
+    a, b = z.real, z.imag
+    return lax.complex(_scaled(abs(a) - abs(b), abs(a) + abs(b)), 2 * (a * b))
 
 
 def _turned(z: Array) -> Array:
@@ -213,10 +223,8 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "tan": _across(tanh),
     "asinh": _across(asin),
     "atan": _across(atanh),
-    "exp2": lambda z: _polar(z.imag * LN2, jnp.exp2(z.real)),
-    "exp2m1": lambda z: expm1(times(z, LN2)),
+    "exp2": lambda z: _polar(_angle(z) * LN2, jnp.exp2(z.real)),
     "log2": lambda z: times(log(z), 1 / LN2),
-    "log2p1": lambda z: times(log1p(z), 1 / LN2),
     "logistic": lambda z: 1 / (1 + exp(-z)),
-    "square": lambda z: z * z,
+    "square": _square,
 }

@@ -20,8 +20,9 @@ from jaxreduce._functions.norms import l2_norm
 from jaxreduce._kernels import dtypes
 from jaxreduce._lowering import specs
 
-PANEL, BLOCK = 256, 16  # these fix the order of the roundings, so a change moves last bits
+PANEL, BLOCK = 128, 16  # these fix the order of the roundings, so a change moves last bits
 
+_START = np.int32(0)
 T = TypeVar("T")
 
 
@@ -33,9 +34,9 @@ def _first_panel(n: int) -> int:
 def _sweep(n: int, step: Callable[[Array, int, T], T], state: T) -> T:
     """Runs `step(first row, rows, state)` over the blocks of a panel, or the rows of a block."""
     size, (leaves, tree) = BLOCK if n > BLOCK else 1, jax.tree.flatten(state)
-    state, starts = tree.unflatten(specs.vary_alike(leaves)), np.int32(0)
+    state = tree.unflatten(specs.vary_alike(leaves))
     return lax.fori_loop(
-        starts, np.int32(n // size), lambda i, state: step(i * np.int32(size), size, state), state
+        _START, np.int32(n // size), lambda i, state: step(i * np.int32(size), size, state), state
     )
 
 
@@ -100,7 +101,7 @@ def triangular_solve(
     return x if left_side else x.T
 
 
-def _root_rows(a: Array, first: Any = np.int32(0)) -> Array:  # noqa: B008
+def _root_rows(a: Array, first: Any = _START) -> Array:
     """These rows of U, where U^H U = A. Their diagonal starts in the column `first`."""
     n, h = len(a), _first_panel(len(a))
     if n == 1:
@@ -159,7 +160,7 @@ def _eliminate(columns: Array, order: Array, first: Any) -> _Elimination:
 
         rest = in_pivots(columns) - in_pivots(done.lower) @ done.upper.T
         upper = _solve_lower(in_pivots(new.lower), rest, unit=True)
-        upper = jnp.where(_count(upper, 1) < at + _count(upper, 0), 0, upper)
+        upper = lax.dynamic_update_slice_in_dim(upper, new.upper.T, at, 1)
         return _Elimination(
             _with_rows(done.lower, new.lower, at),
             lax.dynamic_update_slice_in_dim(done.upper, upper.T, at, 1),
@@ -174,7 +175,7 @@ def _eliminate(columns: Array, order: Array, first: Any) -> _Elimination:
 def lu(a: Array) -> tuple[Array, Array, Array]:
     """L and U in one matrix, the swaps, and the order of the rows."""
     m, h = len(a), _first_panel(min(a.shape))
-    lower, upper, order, swaps = _eliminate(a[:, :h].T, lax.iota(np.int32, m), np.int32(0))
+    lower, upper, order, swaps = _eliminate(a[:, :h].T, lax.iota(np.int32, m), _START)
     lower, upper = lower.T[order], jnp.pad(upper.T, [(0, m - h), (0, 0)])
     left = jnp.where(_count(lower, 0) > _count(lower, 1), lower, upper)
     if h == a.shape[1]:
@@ -205,8 +206,8 @@ def _reflect(v: Array, tau: Array, rows: Array) -> Array:
     return rows - _times(shares.T, v)
 
 
-def _triangularise(columns: Array, first: Any = np.int32(0)) -> tuple[Array, Array]:  # noqa: B008
-    """The transpose of what LAPACK's geqrf gives, from the entry `first` on, and its factors tau."""
+def _triangularise(columns: Array, first: Any = _START) -> tuple[Array, Array]:
+    """As LAPACK's geqrf, transposed, and from the entry `first` on."""
     n, h = len(columns), _first_panel(min(columns.shape))
     if n == 1:
         place, alpha = _count(columns, 1), _rows(columns, first, 1, 1)
@@ -269,12 +270,19 @@ def tridiagonal_solve(below: Array, diagonal: Array, above: Array, b: Array, **_
     return jnp.where((pivots[:, 0] == 0).any(), np.nan, x)
 
 
-def for_batches(function: Callable[..., Any], batch_rank: int, **params: Any) -> Callable[..., Any]:
-    """`function` of each matrix, in float32 at least."""
+def of_each(function: Callable[..., Any], batch_rank: int, *values: Array, **params: Any) -> Any:
+    """`function` of each matrix, in float32 at least, on the device that holds it."""
+    aval = jax.typeof(values[0])
 
-    def run(*values: Array) -> Any:
-        dtype = values[0].dtype
-        found = function(*(x.astype(dtypes.working(dtype)) for x in values), **params)
-        return jax.tree.map(lambda x: x.astype(dtype) if dtypes.is_inexact(x.dtype) else x, found)
+    def run(*matrices: Array) -> Any:
+        found = function(*(x.astype(dtypes.working(aval.dtype)) for x in matrices), **params)
+        return jax.tree.map(lambda x: x if x.dtype == np.int32 else x.astype(aval.dtype), found)
 
-    return functools.reduce(lambda inner, _: jax.vmap(inner), range(batch_rank), run)
+    batched = functools.reduce(lambda inner, _: jax.vmap(inner), range(batch_rank), run)
+    spec = jax.P(*aval.sharding.spec[:batch_rank])
+    if names := {name for entry in spec for name in specs.mesh_axes(entry)}:
+        batched = jax.shard_map(
+            batched, mesh=aval.sharding.mesh, in_specs=spec, out_specs=spec, axis_names=names
+        )
+        values = tuple(specs.shard_leading(x, spec, [aval]) for x in values)
+    return batched(*values)

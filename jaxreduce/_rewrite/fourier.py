@@ -1,7 +1,8 @@
 """Fourier transforms, by steps that depend on the length alone.
 
 A length is split into two factors near its root, so most steps run along long rows of memory. An
-array has the shape (2, n, ...): the real and imaginary parts, the axis to transform, and the batch.
+array has the shape (2, ..., n, width), with its real and imaginary parts first. The transform is
+along n.
 """
 
 import functools
@@ -54,70 +55,64 @@ def _as_matrix(parts: Any) -> Any:
 
 def _combined(weights: Sequence[Array], terms: Sequence[Array], is_exact: bool = False) -> Array:
     """The sum of their products, by pairs. An exact product may be fused with an addition."""
-    rank = terms[0].ndim
-    products = [
-        lax.expand_dims(w, range(w.ndim, rank)) * x for w, x in zip(weights, terms, strict=True)
-    ]
-    sums = products if is_exact else [rounded(p, inexact=True) for p in products]
+
+    def times(weight: Array, x: Array) -> Array:
+        product = x * lax.expand_dims(weight, [*range(1, x.ndim - weight.ndim), x.ndim - 1])
+        return product if is_exact else rounded(product, inexact=True)
+
+    sums = [*map(times, weights, terms)]
     while sums[1:]:
         sums = [operand(functools.reduce(lax.add, sums[i : i + 2])) for i in range(0, len(sums), 2)]
     return stored(sums[0])
 
 
 def _rotated(x: Array, factors: Array) -> Array:
-    """Times complex numbers, given as matrices, for its leading axes."""
+    """Times complex numbers, given as matrices, for the axes before its last."""
     return _combined([factors[:, 0], factors[:, 1]], [x[:1], x[1:]])
 
 
 def _directly(x: Array) -> Array:
-    n = x.shape[1]
-    matrix = _as_matrix(_roots(n)[:, np.outer(range(n), range(n)) % n])
+    n = x.shape[-2]
+    matrix = _constant(_as_matrix(_roots(n)[:, np.outer(range(n), range(n)) % n]), x)
     if n > LONGEST_BUTTERFLY:
-        return operand(dot_general(_constant(matrix, x), x, (([1, 3], [0, 1]), ([], []))))
+        found = dot_general(matrix, x, (([1, 3], [0, x.ndim - 2]), ([], [])))
+        return jnp.moveaxis(operand(found), 1, -2)
     # The terms that are half a turn apart come side by side, so they cancel first.
-    order = [0, 2, 1, 3] if n == 4 else range(n)
-    matrix, places = _constant(matrix, x), [(part, j) for part in range(2) for j in order]
-    terms = [x[part : part + 1, j : j + 1] for part, j in places]
+    places = [(part, j) for part in range(2) for j in ([0, 2, 1, 3] if n == 4 else range(n))]
+    terms = [x[part : part + 1, ..., j : j + 1, :] for part, j in places]
     return _combined([matrix[:, part, :, j] for part, j in places], terms, is_exact=n in (2, 4))
-
-
-def _padded(x: Array, n: int) -> Array:
-    return jnp.pad(x, [(0, n - size if d == 1 else 0) for d, size in enumerate(x.shape)])
 
 
 def _by_convolution(x: Array) -> Array:
     """Bluestein's way: jk = (j^2 + k^2 - (k - j)^2) / 2."""
-    n, size = x.shape[1], 1 << (2 * x.shape[1] - 2).bit_length()
+    n, size = x.shape[-2], 1 << (2 * x.shape[-2] - 2).bit_length()
     chirp = _roots(2 * n)[:, np.arange(n, dtype=np.int64) ** 2 % (2 * n)]
     around = np.hstack([chirp, np.zeros((2, size - 2 * n + 1)), chirp[:, :0:-1]]) * [[1], [-1]]
     response = _as_matrix(_transform(_constant(around[..., None] / size, x))[..., 0])
     factors = _constant(_as_matrix(chirp), x)
-    spectrum = _rotated(_transform(_padded(_rotated(x, factors), size)), response)
-    return _rotated(_transform(spectrum[::-1])[::-1, :n], factors)
+    padded = jnp.pad(_rotated(x, factors), [*[(0, 0)] * (x.ndim - 2), (0, size - n), (0, 0)])
+    spectrum = _rotated(_transform(padded), response)
+    return _rotated(_transform(spectrum[::-1])[::-1, ..., :n, :], factors)
 
 
 def _transform(x: Array) -> Array:
-    (_, n, width, *batch), rest = x.shape, x.shape[2:]
+    *batch, n, width = x.shape
     divisors = [d for d in range(2, math.isqrt(n) + 1) if n % d == 0]
     if n <= LONGEST_BUTTERFLY or not divisors:
         return x if n == 1 else (_directly if n <= LONGEST_PRODUCT else _by_convolution)(x)
-    # A single factor of 2 costs as much as one of 4.
-    rows = max(
-        divisors, key=lambda d: (n % 16 != 0 or (d & -d).bit_length() % 2 == 1 and d % 4 == 0, d)
-    )
+    # A factor of 2 costs a step, as one of 4 does, so twos stay in pairs.
+    rows = max(divisors, key=lambda d: ((d & -d).bit_length() % 2, d))
     columns = n // rows
-    x = _transform(x.reshape(2, rows, columns * width, *batch)).reshape(2, rows, columns, *rest)
+    x = _transform(x.reshape(*batch, rows, columns * width)).reshape(*batch, rows, columns, width)
     twiddles = _roots(n)[:, np.outer(range(columns), range(rows))]
-    x = _rotated(x.swapaxes(1, 2), _constant(_as_matrix(twiddles), x))
-    return _transform(x.reshape(2, columns, rows * width, *batch)).reshape(2, n, *rest)
+    x = _rotated(x.swapaxes(-3, -2), _constant(_as_matrix(twiddles), x))
+    return _transform(x.reshape(*batch, columns, rows * width)).reshape(*batch, n, width)
 
 
-def _along(x: Array, axis: int, is_inverse: bool, keeps_batch: bool) -> Array:
+def _along(x: Array, axis: int, is_inverse: bool) -> Array:
     """The inverse transform is the other one with the two parts exchanged."""
-    x = jnp.moveaxis(x[::-1] if is_inverse else x, axis, 1)
-    batch = (1, *x.shape[2:]) if keeps_batch else (math.prod(x.shape[2:]),)
-    x = _transform(stored(x).reshape(*x.shape[:2], *batch)).reshape(x.shape)
-    return jnp.moveaxis(x[::-1] if is_inverse else x, 1, axis)
+    turn, rows = -1 if is_inverse else 1, (*x.shape[: axis + 1], math.prod(x.shape[axis + 1 :]))
+    return _transform(stored(x[::turn].reshape(rows))).reshape(x.shape)[::turn]
 
 
 def _mirrored(x: Array, n: int) -> Array:
@@ -129,15 +124,14 @@ def _mirrored(x: Array, n: int) -> Array:
     return jnp.concatenate([jnp.stack([real, imaginary]), back], -1)
 
 
-def fft(out: Any, z: Array, *, fft_type: Any, fft_lengths: Sequence[int], is_split: bool) -> Array:
-    """If the array `is_split` over devices, its batch axes stay apart, so that they stay split."""
+def fft(out: Any, z: Array, *, fft_type: Any, fft_lengths: Sequence[int]) -> Array:
     if not z.size:
         return jnp.zeros_like(z, out.dtype, out.shape)
     x, is_inverse = operand(jnp.stack([z.real, z.imag])), fft_type.name in ("IFFT", "IRFFT")
     axes, last = range(x.ndim - len(fft_lengths), x.ndim), x.ndim - 1
     for axis in axes if is_inverse else reversed(axes):
         x = _mirrored(x, fft_lengths[-1]) if (fft_type.name, axis) == ("IRFFT", last) else x
-        x = _along(x, axis, is_inverse, is_split or any(specs.spec_of(x)))
+        x = _along(x, axis, is_inverse)
         x = x[..., : out.shape[-1]] if axis == last else x
     if is_inverse:
         x = computed(divide, x, stored(jnp.asarray(math.prod(fft_lengths), x.dtype)))

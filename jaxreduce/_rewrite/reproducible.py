@@ -36,9 +36,9 @@ class _ModelGuard:
 
     def process_message(self, message: dict[str, Any]) -> None:
         raise TypeError(
-            f"jr.reproducible: `fn` is a numpyro model, whose `{message['type']}` statements cannot "
-            "leave our trace. Wrap the function that runs the inference, with `mcmc.run` or "
-            "`svi.run` inside it, and leave the model as it is."
+            f"jr.reproducible: `fn` is a numpyro model, whose `{message['type']}` statements "
+            "cannot leave our trace. Wrap the function that runs the inference, with `mcmc.run` "
+            "or `svi.run` inside it, and leave the model as it is."
         )
 
 

@@ -182,7 +182,7 @@ def _on_matrices(function: Callable[..., Any], rank: int = 2) -> Rule:
         step.note("replaced")
         if not step.out.size:
             return _unchanged(step)
-        batched = factorisations.for_batches(function, batch_rank, **step.params)
+        batched = functools.partial(factorisations.of_each, function, batch_rank, **step.params)
         return step.results(step.compose(batched, *step.arrays))
 
     return rule
@@ -190,7 +190,7 @@ def _on_matrices(function: Callable[..., Any], rank: int = 2) -> Rule:
 
 def _fft(step: Step) -> Array:
     _require_sizes(step.params["fft_lengths"])
-    return _replaced(functools.partial(fourier.fft, is_split=step.walk.partitioned))(step)
+    return _replaced(fourier.fft)(step)
 
 
 def _callback(step: Step) -> Any:
@@ -298,30 +298,34 @@ def _psum_scatter(step: Step) -> Any:
     return step.typed(reductions.own_share(total, **step.params))
 
 
-def _operator_of(step: Step) -> str:
-    """Of a general reduction of one operand."""
-    (jaxpr,) = _compat.jaxprs_in(step.equation)
-    if (
-        len(step.operands) == 2
-        and len(jaxpr.eqns) == 1
-        and set(jaxpr.eqns[0].invars) == set(jaxpr.invars)
-    ):
-        name = jaxpr.eqns[0].primitive.name
-        if name in ("add", "max", "min"):
-            return name
-    raise Refusal("its operator is not one addition, maximum or minimum")
+def _operators_of(step: Step) -> list[str]:
+    """Of a general reduction whose operands do not meet."""
+    (jaxpr,), count = _compat.jaxprs_in(step.equation), len(step.equation.outvars)
+    names = {(id(e.outvars[0]), frozenset(map(id, e.invars))): e.primitive.name for e in jaxpr.eqns}
+    found = [
+        names.get((id(result), frozenset(map(id, jaxpr.invars[at::count]))), "")
+        for at, result in enumerate(jaxpr.outvars)
+    ]
+    if not set(found) <= {"add", "max", "min"} or step.name != "reduce" and count > 1:
+        raise Refusal("its operator is not one addition, maximum or minimum")
+    return found
 
 
 def _reduce(step: Step) -> list[Array]:
-    operator, (x, initial), axes = _operator_of(step), step.arrays, step.params["dimensions"]
+    operators, axes = _operators_of(step), tuple(step.params["dimensions"])
     step.note("replaced")
-    if operator == "add":
-        return [step.typed(sums.sum(x, tuple(axes), initial=initial))]
-    return [step.typed(reductions.reduce_extreme(operator, step.out, x, initial, axes=axes))]
+
+    def reduced(at: int, operator: str) -> Array:
+        x, initial = step.arrays[at :: len(operators)]
+        if operator == "add":
+            return sums.sum(x, axes, dtype=x.dtype, initial=initial)
+        return reductions.reduce_extreme(operator, step.out, x, initial, axes=axes)
+
+    return step.results([reduced(*each) for each in enumerate(operators)])
 
 
 def _reduce_window(step: Step) -> Any:
-    operator, (x, initial) = _operator_of(step), step.arrays
+    (operator,), (x, initial) = _operators_of(step), step.arrays
     if operator == "add":
         step.note("replaced")
         return [step.typed(rounded(reductions.window_sum(step.out, x, **step.params) + initial))]
@@ -340,6 +344,14 @@ def _random(step: Step) -> Any:
             "the numbers of `rbg` keys depend on the batch; use the default threefry keys"
         )
     return _unchanged(step)
+
+
+def _sampling(sample: Callable[..., Array]) -> Rule:
+    def rule(step: Step) -> Array:
+        whole = map(specs.replicated, step.arrays)
+        return step.results(step.compose(functools.partial(sample, **step.params), *whole))
+
+    return rule
 
 
 def _our_operation(step: Step) -> Any:
@@ -426,9 +438,9 @@ RULES: dict[str, Rule] = {
         "eig eigh geqp3 hessenberg schur svd tridiagonal",
         _refused("LAPACK or cuSOLVER runs it, with sums in an order that depends on the machine"),
     ),
-    "random_gamma": nesting.composed(_compat.sample_gamma),
+    "random_gamma": _sampling(_compat.sample_gamma),
     "random_gamma_grad": _formula(lambda a, x, **_: lax.random_gamma_grad(a, x)),
-    "random_poisson": nesting.composed(_compat.sample_poisson),
+    "random_poisson": _sampling(_compat.sample_poisson),
     "pure_callback": _callback,
     "io_callback": _callback,
     "approx_top_k": _refused("each back end approximates it in its own way"),
@@ -467,9 +479,10 @@ RULES: dict[str, Rule] = {
         """all_gather all_gather_invariant all_to_all bitcast_convert_type complex
         conj device_put empty empty2 eq_to freeze get imag is_finite layout_constraint
         le_to lt_to new_ref optimization_barrier pbroadcast ppermute pvary ragged_all_to_all
+        random_clone random_seed
         real reshard select_and_gather_add select_n sharding_constraint stage stop_gradient top_k
-        xla_metadata_value zeros_like jaxreduce_broadcast jaxreduce_look_up jaxreduce_needs_kernels jaxreduce_settle
-        jaxreduce_stored jaxreduce_view""",
+        xla_metadata_value zeros_like jaxreduce_broadcast jaxreduce_look_up jaxreduce_needs_kernels
+        jaxreduce_settle jaxreduce_stored jaxreduce_view""",
         _unchanged,
     ),
     **_each("jaxreduce_operation jaxreduce_uncached_operation", _our_operation),

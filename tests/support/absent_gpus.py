@@ -58,3 +58,16 @@ class Program:
 
     def __call__(self, *arguments):
         return self.function(*arguments)
+
+
+def ptx(function, arguments, folder):
+    """Of all the kernels that XLA generates."""
+    lowered = jax.jit(function).lower(*jax.tree.map(_on_cards, arguments))
+    lowered.compile(
+        {
+            "xla_dump_to": str(folder),
+            "xla_dump_emitter_re": ".*",
+            "xla_backend_optimization_level": 3,
+        }
+    )
+    return "".join(path.read_text() for path in folder.rglob("*.ptx"))

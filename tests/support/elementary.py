@@ -92,7 +92,8 @@ def spread(dtype, count, seed=0):
     x = np.where(
         kind == 7, 1 + np.ldexp(share - 0.5, -(words[1] % np.uint64(info.nmant)).astype(int)), x
     )
-    return np.where(words[2] % np.uint64(2), -x, x).astype(dtype)
+    with np.errstate(over="ignore"):
+        return np.where(words[2] % np.uint64(2), -x, x).astype(dtype)
 
 
 def arguments(name, dtype, count):

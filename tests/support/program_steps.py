@@ -157,6 +157,11 @@ SMOOTH = {
     "batched dot": lambda a, b, on: jnp.einsum("bi,bj->bi", on.unit(a), b),
     "convolution": _rows(lambda a, b: jnp.convolve(a, b[:3], "same")),
     "cumsum": lambda a, b, on: lax.cumsum(a, 1) + lax.cumsum(b, 1, reverse=True),
+    "products": lambda a, b, on: lax.cumprod(on.unit(a), 1) + on.unit(b).prod(1, keepdims=True),
+    "cumlogsumexp": lambda a, b, on: lax.cumlogsumexp(a, 1),
+    "fft": lambda a, b, on: jnp.fft.irfft(
+        jnp.fft.rfft(_at_least_single(a)) / (1j + on.large(b[:, :3])), WIDTH
+    ),
     "window": lambda a, b, on: _pool(a, 0, lax.add),
     "slices": lambda a, b, on: jnp.concatenate([a[:, 3:], b[:, :3]], 1)[:, ::-1],
     "pad": lambda a, b, on: jnp.pad(a[:, 1:], [(0, 0), (1, 0)]),
@@ -179,7 +184,7 @@ SMOOTH = {
     "solve": _rows(
         lambda a, b: lax.custom_linear_solve(lambda v: v * 2, a, lambda _, v: v / 2, symmetric=True)
     ),
-    **{f"jr.{c}": _catalogued(c) for c in catalogue.DIFFERENTIABLE if "prod" not in c.name},
+    **{f"jr.{c}": _catalogued(c) for c in catalogue.DIFFERENTIABLE},
 }
 # These have a gradient, and perhaps no more.
 ONCE = {
@@ -194,6 +199,9 @@ ONCE = {
 PLAIN = {
     **{name: _unary(name, "large") for name in ("digamma",)},
     "while": _loop,
+    "scatter-mul": lambda a, b, on: a.at[:, IDS].multiply(b),
+    "zeta": lambda a, b, on: lax.zeta(on.large(a), on.large(b)),
+    "polygamma": lambda a, b, on: lax.polygamma(jnp.ones_like(a), on.large(b)),
     "pmax": lambda a, b, on: jax.vmap(
         lambda v: lax.pmax(v, "i") - lax.pmin(v, "i") * v, 1, 1, axis_name="i"
     )(a),

@@ -18,6 +18,7 @@ import jaxreduce as jr
 
 ROWS, LENGTH = 12, 3
 DTYPES = [np.float32, jnp.bfloat16, np.float64, np.float32, np.float16]
+SLOW = ("lgamma", "digamma", "zeta", "polygamma")
 BY_ORDER = [steps.SMOOTH | steps.ONCE | steps.PLAIN, steps.SMOOTH | steps.ONCE, steps.SMOOTH]
 
 
@@ -27,7 +28,7 @@ class Program:
     def __init__(self, seed, choices):
         rng, names = data.generator(seed), sorted(choices)
         # The seeds go through all the steps in turn. Those around it are quick to compile.
-        quick = [name for name in names if name not in (*steps.FUNCTIONS, "lgamma", "digamma")]
+        quick = [name for name in names if name not in (*steps.FUNCTIONS, *SLOW)]
         chosen = [names[seed // 6 % len(names)], *rng.choice(quick, LENGTH - 1)]
         self.names = [str(name) for name in rng.permutation(chosen)]
         self.steps = [(choices[name], rng.integers(at + 2)) for at, name in enumerate(self.names)]

@@ -1,5 +1,6 @@
 """What `reproducible` replaces, what it refuses, and how it composes."""
 
+import functools
 import json
 import re
 
@@ -13,6 +14,7 @@ import program_steps
 import pytest
 import random_programs
 from jax import P, lax
+from jax.interpreters import mlir
 from jax.sharding import AxisType
 from meshes import make_mesh
 from numpy.testing import assert_allclose, assert_array_equal
@@ -39,6 +41,9 @@ summed.defvjp(lambda x: (x.sum(), x), lambda x, g: (jnp.full_like(x, (g * x).sum
 WAYS_TO_SUM = {
     "sum": jnp.sum,
     "reduce": lambda x: lax.reduce(x[1:], x[0], lambda a, b: b + a, (0,)),
+    "two at once": lambda x: lax.reduce(
+        (x, x), (0.0, 0.0), lambda a, b: (lax.max(a[0], b[0]), a[1] + b[1]), (0,)
+    )[1],
     "dot": lambda x: x @ jnp.ones(3),
     "complex": lambda x: ((x * 1j) @ jnp.ones(3)).imag,
     "convolution": lambda x: jnp.convolve(x, jnp.ones(3), "valid")[0],
@@ -183,7 +188,7 @@ def test_both_orders_of_grad_agree():
 
 @pytest.mark.long
 def test_our_own_functions_pass():
-    cases = [c for c in catalogue.DIFFERENTIABLE if "prod" not in c.name]
+    cases = catalogue.DIFFERENTIABLE
 
     def loss(x):
         return sum(jnp.tanh(v).sum() for case in cases for v in jax.tree.leaves(case(x)))
@@ -194,11 +199,10 @@ def test_our_own_functions_pass():
 
 
 REFUSED = {
-    "fft": lambda x: jnp.fft.fft(x).real,
-    "cholesky": lambda x: jnp.linalg.cholesky(jnp.diag(x * x), symmetrize_input=False),
-    "reduce_prod": lambda x: lax.cond(True, jnp.prod, jnp.sum, x),
+    "eigh": lambda x: jnp.linalg.eigh(jnp.diag(x))[0],
+    "svd": lambda x: lax.cond(True, jnp.linalg.svdvals, jnp.diag, jnp.diag(x)),
     "reduce": lambda x: lax.reduce(x, 0.0, lambda a, b: a + 2 * b, (0,)),
-    "exp": lambda x: jnp.exp(1j / 3e8 * x),
+    "max": lambda x: jnp.maximum(1j * x, 1),
     "pure_callback": lambda x: jax.pure_callback(
         np.negative, jax.ShapeDtypeStruct((3,), x.dtype), x
     ),
@@ -209,11 +213,47 @@ REFUSED = {
 def test_what_cannot_be_vouched_for_is_refused(name):
     line = REFUSED[name].__code__.co_firstlineno
     with pytest.raises(
-        NotImplementedError, match=f"`{name}` at .*test_reproducible.py:{line} .*allow="
+        NotImplementedError, match=f"`{name}` at .*test_reproducible.py:{line} .*\n.*allow="
     ):
         jax.eval_shape(jr.reproducible(REFUSED[name]), X)
-    if name != "reduce_prod":
-        assert_allclose(exactly(REFUSED[name], X, allow=name), jax.jit(REFUSED[name])(X), 1e-5)
+    assert_allclose(exactly(REFUSED[name], X, allow=name), jax.jit(REFUSED[name])(X), 1e-5)
+
+
+def test_one_error_lists_every_refusal_with_the_users_line():
+    def first(x):
+        return jnp.linalg.eigh(jnp.diag(x))[0]
+
+    def both(x):
+        values = jnp.linalg.eigh(jnp.diag(x))[0]  # which `jit` has traced for another line before
+        return values + jnp.linalg.svdvals(jnp.diag(x))
+
+    jax.jit(first)(X)
+    with pytest.raises(NotImplementedError, match=r"allow=\['eigh', 'svd'\].*\.report") as error:
+        jax.eval_shape(jr.reproducible(both), X)
+    line = both.__code__.co_firstlineno
+    assert re.findall(r"`(\w+)` at .*test_reproducible.py:(\d+) .*LAPACK", str(error.value)) == [
+        ("eigh", f"{line + 1}"),
+        ("svd", f"{line + 2}"),
+    ]
+    with pytest.raises(NotImplementedError, match="`eigh` at .*test_reproducible.py"):
+        jax.eval_shape(jr.reproducible(jnp.linalg.eigh), jnp.eye(2))
+
+
+def test_it_is_a_decorator_with_options():
+    @jr.reproducible(allow="eigh")
+    def trace(x):
+        return jnp.linalg.eigvalsh(jnp.diag(x)).sum() * 0 + x.sum()
+
+    assert (trace.__name__, trace(X)) == ("trace", 1)
+
+
+def test_a_primitive_that_is_defined_by_jax_code_is_rewritten():
+    new = jax.extend.core.Primitive("total")
+    new.def_abstract_eval(lambda aval, dtype: aval.update(shape=(), dtype=np.dtype(dtype)))
+    definition = mlir.lower_fun(lambda x, dtype: (x * 1.0).sum().astype(dtype), False)
+    mlir.register_lowering(new, definition)
+    for dtype in ("float32", "int32"):
+        assert exactly(functools.partial(new.bind, dtype=dtype), X.astype(dtype)) == 1
 
 
 def test_a_primitive_that_is_new_is_refused():
@@ -225,17 +265,17 @@ def test_a_primitive_that_is_new_is_refused():
 
 def test_the_report(capsys):
     def step(x):
-        total = x.sum() + x.sum() + jnp.fft.fft(x).real[0] + x.prod()
+        total = x.sum() + x.sum() + jnp.linalg.eigvalsh(x[:1, None])[0] + lax.max(1j * x, 1j).real
         return lax.pmean(total, "i")
 
-    jax.vmap(jr.reproducible(step, allow=["fft"]).report, axis_name="i")(jnp.ones((2, 3)))
+    jax.vmap(jr.reproducible(step, allow=["eigh"]).report, axis_name="i")(jnp.ones((2, 3)))
     line = step.__code__.co_firstlineno + 1
     found = re.findall(
         r"(\w[a-z ]+?) +(\d+) × (\w+) .*\.py:(\d+)(: each device)?", capsys.readouterr().out
     )
     assert found == [
-        ("let through", "1", "fft", f"{line}", ""),
-        ("refused", "1", "reduce_prod", f"{line}", ""),
+        ("let through", "1", "eigh", f"{line}", ""),
+        ("refused", "1", "max", f"{line}", ""),
         ("replaced", "1", "psum", f"{line + 1}", ": each device"),
         ("replaced", "2", "reduce_sum", f"{line}", ""),
     ]
@@ -262,7 +302,7 @@ def test_functions_have_the_same_bits_in_every_shape():
 
 # Those that random programs cannot hold: they are refused, need a mesh, or come only from a
 # derivative or from another version of JAX.
-OUTSIDE_RANDOM_PROGRAMS = """reduce_prod cumprod scatter-mul all_gather all_gather_invariant
+OUTSIDE_RANDOM_PROGRAMS = """approx_top_k all_gather all_gather_invariant
     all_to_all layout_constraint pbroadcast ppermute psum_invariant pvary ragged_all_to_all
     reduce_scatter reshard sharding_constraint add_any empty empty2 eq_to le_to lt_to stage
     zeros_like"""
