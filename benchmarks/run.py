@@ -18,6 +18,7 @@ import streams
 import structured
 import sweep
 import tables
+import windows
 from harness import ON_GPU, measure
 
 from jaxreduce import _cpu
@@ -57,6 +58,7 @@ SUITES = {
         rewritten.science,
         streams.accumulators,
         streams.streams,
+        windows.windows,
         analysis.cumsum,
         analysis.quantiles,
         analysis.group_by,

@@ -41,7 +41,7 @@ struct Driver {
     const int64_t most =
         pass.jobs.jobs ? std::min(tuning.enough_blocks, tuning.max_blocks) : tuning.max_blocks;
     const int64_t blocks = std::min(geometry.tiles(rows), most);
-    if (blocks > 0) check(kernel.launch(problem, pass, blocks, stream));
+    if (blocks > 0) kernel.launch(problem, pass, blocks, stream);
   }
 
   // Folds terms into `to`, or else into results, and returns whether it split the terms of an

@@ -22,8 +22,7 @@ void run_segments(const SegmentProblem& problem, const Kernel& kernel, std::span
 void run_matmul(const MatmulProblem& matmul, const Kernel& kernel, std::span<char> scratch,
                 const Tuning& tuning, cudaStream_t stream);
 
-// Each problem of core/records.h and core/sequences.h specialises this. A thread has a record, an
-// element, a piece of a sequence or a quantile to itself.
+// Each problem of core/records.h and core/sequences.h specialises this.
 template <class Checked>
 void run(const Checked& problem, std::span<char> scratch, cudaStream_t stream);
 

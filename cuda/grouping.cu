@@ -4,6 +4,7 @@
 #include <bit>
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_segmented_radix_sort.cuh>
+#include <memory>
 
 #include "cuda/flat.cuh"
 #include "cuda/grouping.h"
@@ -15,14 +16,17 @@ struct Ids {
   Operand ids;
   int64_t segments;
 
-  // Calls `visit` with a function from a row to its segment_key.
+  // Calls `visit` with a function from a row to its segment_key. Negative ids come last, unless the
+  // first id is one. So ids that are padded with -1 at one end are in order.
   template <class Visit>
   __device__ __forceinline__ void with_keys(Visit visit) const {
     visit_dtype(ids.dtype, [&]<class Id>(Tag<Id>) {
       if constexpr (!kIsFloat<Id>) {
-        visit([&](int64_t row) {
+        const auto key = [&](int64_t row) {
           return segment_key(reinterpret_cast<const Id*>(ids.data)[row], segments);
-        });
+        };
+        const uint32_t of_negative = ids.size > 0 && key(0) > 0 ? segments + 1 : 0;
+        visit([&](int64_t row) { return key(row) > 0 ? key(row) : of_negative; });
       }
     });
   }
@@ -88,21 +92,6 @@ __global__ void fill_lists(const uint32_t* starts, int64_t segments,
   });
 }
 
-template <class T>
-T* take(std::span<char>& scratch, int64_t count) {
-  const size_t bytes = round_up(count * sizeof(T), 256);
-  require_scratch(bytes, scratch);
-  char* const taken = scratch.data();
-  scratch = scratch.subspan(bytes);
-  return reinterpret_cast<T*>(taken);
-}
-
-uint32_t* take_zeros(std::span<char>& scratch, int count, cudaStream_t stream) {
-  uint32_t* const words = take<uint32_t>(scratch, count);
-  check(cudaMemsetAsync(words, 0, count * sizeof *words, stream));
-  return words;
-}
-
 }  // namespace
 
 Grouping group_rows(const SegmentProblem& problem, std::span<char>& scratch, cudaStream_t stream) {
@@ -116,8 +105,8 @@ Grouping group_rows(const SegmentProblem& problem, std::span<char>& scratch, cud
   // extent the device sets: nothing if they are, and otherwise all the rows, in one slow block.
   uint32_t* const extent = problem.said_sorted ? take_zeros(scratch, 2, stream) : nullptr;
   uint32_t* const shuffled = extent ? extent + 1 : nullptr;
-  if (extent) launch(check_order, rows, stream, ids, shuffled);
-  launch(make_keys, rows, stream, ids, shuffled, keys.Current(), order.Current());
+  if (extent) launch<check_order>(rows, stream, ids, shuffled);
+  launch<make_keys>(rows, stream, ids, shuffled, keys.Current(), order.Current());
 
   size_t bytes = 0;
   const auto sort = [&](void* temporary) {
@@ -130,8 +119,21 @@ Grouping group_rows(const SegmentProblem& problem, std::span<char>& scratch, cud
   sort(nullptr);  // only asks for the size
   require_scratch(bytes, scratch);
   sort(scratch.data());
-  launch(find_starts, problem.segments, stream, ids, shuffled, keys.Current(), starts);
+  launch<find_starts>(problem.segments, stream, ids, shuffled, keys.Current(), starts);
   return {starts, order.Current(), shuffled};
+}
+
+void load_sorts(cudaStream_t stream) {
+  constexpr int kRows = 1 << 16, kBytes = 64 * kRows;  // CUB has other kernels for a few rows
+  char* memory;
+  check(cudaMalloc(&memory, kBytes));
+  const std::unique_ptr<char, decltype(&cudaFree)> owner(memory, cudaFree);
+  check(cudaMemsetAsync(memory, 0, kBytes, stream));
+  for (const auto& [rows, said_sorted] : {std::pair(2, false), {kRows, false}, {2, true}}) {
+    std::span<char> scratch(memory + kRows, kBytes - kRows);
+    group_rows({{}, {memory, DType::kU8, rows}, rows, 1000, "", said_sorted}, scratch, stream);
+  }
+  check(cudaStreamSynchronize(stream));
 }
 
 void list_jobs(const SegmentProblem& problem, const Grouping& grouping, Tiers& tiers,
@@ -149,7 +151,7 @@ void list_jobs(const SegmentProblem& problem, const Grouping& grouping, Tiers& t
   const int64_t piece = tiers.longest[tiers.count - 1], cut = longer_than(piece);
   tiers.pieces = new_list(cut ? problem.rows / piece + cut : 0);
   tiers.merges = new_list(cut);
-  launch(fill_lists, problem.segments, stream, grouping.starts, problem.segments, tiers);
+  launch<fill_lists>(problem.segments, stream, grouping.starts, problem.segments, tiers);
 }
 
 }  // namespace jaxreduce::cuda

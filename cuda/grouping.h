@@ -52,4 +52,7 @@ Grouping group_rows(const SegmentProblem& problem, std::span<char>& scratch, cud
 void list_jobs(const SegmentProblem& problem, const Grouping& grouping, Tiers& tiers,
                std::span<char>& scratch, cudaStream_t stream);
 
+// CUB does not name its kernels, so this loads them by sorting a little. It allocates and waits.
+void load_sorts(cudaStream_t stream);
+
 }  // namespace jaxreduce::cuda

@@ -1,27 +1,23 @@
 // Instantiates the kernel for one family of reducers.
 #include JR_FAMILY_HEADER
 
-#include <cuda_runtime.h>
-
+#include "cuda/flat.cuh"
 #include "cuda/sparse.cuh"
 
 namespace jaxreduce::cuda {
 namespace {
 
 template <class R>
-cudaError_t launch(const Problem& problem, const Pass& pass, int blocks, cudaStream_t stream) {
-  cudaLaunchConfig_t config = {};
-  config.gridDim = dim3(blocks, pass.geometry.splits);
-  config.blockDim = 1 << pass.geometry.thread_bits;
-  config.stream = stream;
+void launch_pass(const Problem& problem, const Pass& pass, int blocks, cudaStream_t stream) {
+  const Grid grid{dim3(blocks, pass.geometry.splits), 1 << pass.geometry.thread_bits};
   if constexpr (kHasSparseKernel<R>) {
-    if (pass.group > 1) return cudaLaunchKernelEx(&config, sparse_kernel<R>, problem, pass);
+    if (pass.group > 1) return launch_grid<sparse_kernel<R>>(grid, stream, problem, pass);
   }
   if constexpr (ShapesOf<R>::kHasMultiple) {
     if (pass.geometry.batch.width > 1)
-      return cudaLaunchKernelEx(&config, reduce_kernel<R, true>, problem, pass);
+      return launch_grid<reduce_kernel<R, true>>(grid, stream, problem, pass);
   }
-  return cudaLaunchKernelEx(&config, reduce_kernel<R, false>, problem, pass);
+  launch_grid<reduce_kernel<R, false>>(grid, stream, problem, pass);
 }
 
 template <class R>
@@ -31,7 +27,7 @@ struct Compiled {
   static constexpr Kernel kValue = {info_of<R, Compiled>(),
                                     {Single::kValue, ShapesOf<R>::Multiple::kValue},
                                     kHasSparseKernel<R>,
-                                    launch<R>};
+                                    launch_pass<R>};
 };
 
 }  // namespace

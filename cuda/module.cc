@@ -6,6 +6,7 @@
 
 #include "cuda/checks.h"
 #include "cuda/driver.h"
+#include "cuda/loading.h"
 #include "ffi/handlers.h"
 
 namespace jaxreduce::cuda {
@@ -73,11 +74,40 @@ class Backend {
   std::span<char> scratch_;
 };
 
+// The initialize stage of every target.
+XLA_FFI_Error* initialize(XLA_FFI_CallFrame* frame) {
+  static auto* const bound = ffi::Ffi::Bind<ffi::ExecutionStage::kInitialize>()
+                                 .Ctx<Backend::Context>()
+                                 .Attrs()
+                                 .RemainingArgs()
+                                 .RemainingRets()
+                                 .To(
+                                     [](cudaStream_t stream, ffi::Dictionary,
+                                        ffi::RemainingArgs args, ffi::RemainingRets rets) {
+                                       Call call{args, rets};
+                                       call.op = "kernels";
+                                       return report_errors(call, [&] { load_kernels(stream); });
+                                     },
+                                     {ffi::Traits::kCmdBufferCompatible})
+                                 .release();
+  return bound->Call(frame);
+}
+
 }  // namespace
 
 NB_MODULE(_cuda, module) {
   using namespace nb::literals;
   define_handlers(module, common_handlers<Backend>());
+  module.attr("initialize") = nb::capsule(reinterpret_cast<void*>(initialize));
+  module.attr("ARCHITECTURES") = JR_ARCHITECTURES;
+#ifdef JR_EMULATED_CUDA
+  module.def("load_on", [](int capability) {
+    emulated_capability = capability, loaded_kernels = 0;
+    return load_kernels(0), loaded_kernels;
+  });
+  module.def("flags_raised", [] { return flags_raised; });
+  module.def("rows_sorted", [] { return rows_sorted; });
+#endif
   module.attr("RUNTIME_VERSION") = CUDART_VERSION;
   module.def("driver_version", [] {
     int version = 0;  // it stays so without a driver

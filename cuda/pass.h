@@ -16,7 +16,7 @@ struct StateBuffer {
   int64_t pitch = 0;
 };
 
-// A fast pass marks each output that it leaves undecided, in the result itself. See store.cuh.
+// A fast pass marks each output that it leaves undecided, in the result itself. See elements.h.
 enum class Marks : uint8_t {
   kRedo,   // the block that made a mark runs the slow path for it at once
   kLeave,  // a later pass does
@@ -51,7 +51,7 @@ struct Kernel : ReducerInfo {
   BatchShapes batches;
   bool has_sparse_kernel;
   // Enqueues the pass. It neither allocates nor waits.
-  cudaError_t (*launch)(const Problem& problem, const Pass& pass, int blocks, cudaStream_t stream);
+  void (*launch)(const Problem& problem, const Pass& pass, int blocks, cudaStream_t stream);
 
   const Kernel* slow() const { return static_cast<const Kernel*>(slow_path); }
 };

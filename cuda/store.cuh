@@ -3,6 +3,7 @@
 
 #include "cuda/convert.cuh"
 #include "cuda/share.cuh"
+#include "math/elements.h"
 
 namespace jaxreduce::cuda {
 
@@ -53,18 +54,6 @@ __device__ __forceinline__ void store_results(const ResultBuffer& result, const 
   for (int i = 0; i < kWidth; ++i, to += geometry.spacing) {
     if (i < share.outputs) *to = values.at[i];
   }
-}
-
-// An undecided output's first result is marked by setting all its bits. In every floating-point
-// dtype that is a NaN, and not the one that results have.
-__device__ inline __attribute__((noinline)) void mark(char* data, DType dtype, int64_t output) {
-  visit_size(size_of(dtype),
-             [&]<class Bits>(Tag<Bits>) { reinterpret_cast<Bits*>(data)[output] = ~Bits{0}; });
-}
-
-__device__ __forceinline__ bool is_marked(const ResultBuffer& result, int64_t output) {
-  const int bytes = size_of(result.dtype);
-  return load_bits(result.data + output * bytes, bytes) == ~uint64_t{0} >> (64 - 8 * bytes);
 }
 
 template <class State>

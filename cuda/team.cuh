@@ -12,6 +12,13 @@ __device__ __forceinline__ uint32_t& shared_word(int word, int thread) {
   return words[word][thread];
 }
 
+#ifndef JR_EMULATED_CUDA
+__device__ __forceinline__ uint4* dynamic_shared() {
+  extern __shared__ uint4 launched_with[];
+  return launched_with;
+}
+#endif
+
 // The value of the thread whose index differs from ours in one bit.
 template <class T>
 __device__ __forceinline__ T from_partner(T value, int bit) {

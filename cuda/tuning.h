@@ -25,6 +25,8 @@ inline constexpr int kTierRatio = 16;
 inline constexpr int kBundleStateBytes = 128;
 // Neighbouring threads read this much of one run together: a line of the cache.
 inline constexpr int kLineBytes = 128;
+// Of dynamic shared memory. With a team's own, it fits every card, and twice on an H100.
+inline constexpr int kMostSharedBytes = 80 << 10;
 
 struct Tuning {
   // A block has 2^thread_bits threads: from one warp to kMaxThreads.

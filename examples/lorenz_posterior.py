@@ -1,6 +1,6 @@
 """Samples the parameters of Lorenz's chaotic system from noisy observations of one orbit.
 
-The chain magnifies any change in a last bit. With `jr.reproducible` it has one hash on every machine.
+The chain magnifies any change in a last bit. With `jr.reproducible` it has one hash everywhere.
 It is Metropolis's sampler, with steps that are shaped by the Cholesky factor of the curvature.
 """
 

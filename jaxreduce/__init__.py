@@ -5,9 +5,11 @@ import importlib.metadata
 from jaxreduce import _reference
 from jaxreduce._functions.accumulator import Accumulator
 from jaxreduce._functions.average import average
+from jaxreduce._functions.covariance import corrcoef, cov
 from jaxreduce._functions.cumsum import cumsum, cumulative_sum, nancumsum
 from jaxreduce._functions.einsum import einsum
 from jaxreduce._functions.extremes import amax, amin, max, min, nanmax, nanmin, ptp
+from jaxreduce._functions.histogram import histogram
 from jaxreduce._functions.indices import take
 from jaxreduce._functions.logical import all, any, count_nonzero
 from jaxreduce._functions.logsumexp import (
@@ -18,6 +20,7 @@ from jaxreduce._functions.logsumexp import (
     softmax,
 )
 from jaxreduce._functions.matmul import conv_general_dilated, dot_general, matmul
+from jaxreduce._functions.moving import move_max, move_mean, move_min, move_std, move_sum, move_var
 from jaxreduce._functions.norms import (
     l1_norm,
     l2_norm,
@@ -44,8 +47,10 @@ from jaxreduce._functions.segments import (
     segment_logsumexp,
     segment_max,
     segment_mean,
+    segment_median,
     segment_min,
     segment_prod,
+    segment_quantile,
     segment_softmax,
     segment_std,
     segment_sum,
@@ -72,7 +77,9 @@ __all__ = [
     "bincount",
     "broadcast_to",
     "conv_general_dilated",
+    "corrcoef",
     "count_nonzero",
+    "cov",
     "cross_entropy",
     "cumsum",
     "cumulative_sum",
@@ -80,6 +87,7 @@ __all__ = [
     "einsum",
     "export_checks",
     "global_norm",
+    "histogram",
     "l1_norm",
     "l2_norm",
     "l3_norm",
@@ -93,6 +101,12 @@ __all__ = [
     "mean_var",
     "median",
     "min",
+    "move_max",
+    "move_mean",
+    "move_min",
+    "move_std",
+    "move_sum",
+    "move_var",
     "nanargmax",
     "nanargmin",
     "nancumsum",
@@ -119,8 +133,10 @@ __all__ = [
     "segment_logsumexp",
     "segment_max",
     "segment_mean",
+    "segment_median",
     "segment_min",
     "segment_prod",
+    "segment_quantile",
     "segment_softmax",
     "segment_std",
     "segment_sum",

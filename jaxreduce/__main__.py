@@ -24,14 +24,22 @@ def _failed_checks() -> list[str]:
     return [name for name, passed in checks.items() if not passed]
 
 
-def main() -> int:
-    if "cuda" not in backend.platforms:
-        cuda = "not built"
-    elif reason := backend.why_no_kernels("cuda"):
-        cuda = f"unusable. {reason}"
+def _cuda_kernels() -> str:
+    if not backend.cuda:
+        return f"none. {backend.why_no_kernels('cuda')}"
+    if reason := backend.why_no_kernels("cuda"):
+        state = f"unusable. {reason}"
     else:
-        cuda = "in use" if jax.default_backend() == "gpu" else "built, but JAX sees no GPU"
-    failed, available = _failed_checks(), ", ".join(_cpu.available_instruction_sets())
+        state = "in use" if jax.default_backend() == "gpu" else "installed, but JAX sees no GPU"
+    return f"{state} ({backend.cuda.__name__}, for {backend.cuda.ARCHITECTURES})"
+
+
+def main() -> int:
+    try:
+        failed = _failed_checks()
+    except (NotImplementedError, jax.errors.JaxRuntimeError) as error:
+        failed = [str(error)]
+    cuda, available = _cuda_kernels(), ", ".join(_cpu.available_instruction_sets())
     report = {
         "jaxreduce": jr.__version__,
         "jax": f"{jax.__version__}, on {jax.devices()[0].device_kind}",

@@ -34,7 +34,7 @@ ARGUMENTS = {
     "include_initial": "Whether the result also has the sum of no elements, which is 0.",
     "q": "A number or a vector of them, from 0 to 1, or to 100 for a percentile.",
     "method": "linear, lower, higher, midpoint, nearest, or inverted_cdf, which takes weights.",
-    "data": "An array whose first axis has a row for each id.",
+    "data": "An array that has a row for each id, along `axis`.",
     "segment_ids": "The segment of each row. A row whose id is negative or too large is dropped.",
     "num_segments": "The length of the result. It must be given if the ids are traced.",
     "mode": "What happens to an index that is out of range, as in JAX.",
@@ -56,6 +56,17 @@ ARGUMENTS = {
     "padding": "SAME, VALID, or the zeros before and after each spatial dimension.",
     "lhs_dilation rhs_dilation": "The spacing of that operand along each spatial dimension.",
     "feature_group_count batch_group_count": "The number of groups that are convolved apart.",
+    "window": "How many elements an output reduces. Its own is the last of them.",
+    "min_count": "With fewer elements that are not NaN, an output is NaN. None means `window`.",
+    "m": "A vector of observations, or a matrix with several variables.",
+    "y": "More variables, with as many observations.",
+    "rowvar": "Whether each row is a variable. If False, each column is.",
+    "bias": "Whether the default `ddof` is 0, and not 1.",
+    "fweights": "How often each observation counts, as integers.",
+    "aweights": "The relative importance of each observation.",
+    "bins": "The number of equal bins, their ascending edges, or the rule sqrt or sturges.",
+    "range": "The first and the last edge of equal bins. By default they are the extremes of `a`.",
+    "density": "Whether the result is scaled so that its integral is 1.",
     "subscripts": "The indices of the operands and of the result, such as ij,jk->ik.",
     "operands": "The arrays.",
     "optimize": "How the order of the pairwise contractions is chosen, or that order.",
@@ -73,7 +84,20 @@ OWN_ARGUMENTS = {
         (name, "axis"): "The axis to sum along. None flattens the array."
         for name in ("cumsum", "nancumsum")
     },
+    **dict.fromkeys(
+        [("var", "weights"), ("std", "weights")],
+        "How often each element counts. With them, the result is within a few ulps.",
+    ),
     ("cumulative_sum", "axis"): "The axis to sum along. It may be None for a vector.",
+}
+
+# The same, by the first word of a function's name.
+OWN_ARGUMENTS |= {
+    ("move", "axis"): "The axis along which the window moves.",
+    (
+        "segment",
+        "axis",
+    ): "The axis of the data that the ids run along. The segments take its place.",
 }
 
 PROMISES = {
@@ -105,6 +129,16 @@ FUNCTIONS = [
         "exact",
     ),
     ("segment_sum segment_mean segment_var segment_std bincount", _BY_SEGMENT, "exact"),
+    ("segment_median", _BY_SEGMENT, "exact"),
+    (
+        "segment_quantile",
+        "An array with any axis of `q`, and then a row for each segment.",
+        "exact",
+    ),
+    ("move_sum move_mean move_var move_std", _SAME_SHAPE, "exact"),
+    ("histogram", "The count or the sum of the weights in each bin, and the edges.", "exact"),
+    ("move_min move_max", _SAME_SHAPE, "selects"),
+    ("cov corrcoef", "A matrix with a row for each variable, or a scalar for one.", "repeats"),
     ("psum pmean", "A pytree like `x`, which is the same on all the devices.", "exact"),
     ("min max amin amax nanmin nanmax all any count_nonzero", _REDUCED, "selects"),
     ("argmin argmax nanargmin nanargmax", _POSITIONS, "selects"),
@@ -130,8 +164,13 @@ def complete_docstrings(public: dict[str, Any]) -> None:
         for name in names.split():
             function = public[name]
             summary, prompt, example = inspect.cleandoc(function.__doc__ or "").partition(">>>")
+            own = {
+                key[1]: text
+                for key, text in OWN_ARGUMENTS.items()
+                if key[0] in (name, name.split("_")[0])
+            }
             arguments = [
-                f"{argument}: {OWN_ARGUMENTS.get((name, argument)) or described[argument]}"
+                f"{argument}: {own.get(argument) or described[argument]}"
                 for argument in inspect.signature(function).parameters
             ]
             sections = [

@@ -1,5 +1,5 @@
-// Checked calls that give more than one number for a group of elements: softmaxes, cumsums
-// and quantiles.
+// Checked calls that give more than one number for a group of elements: softmaxes, cumsums,
+// moving windows and quantiles.
 #pragma once
 
 #include "core/problem.h"
@@ -44,6 +44,19 @@ struct CumsumProblem {
   const uint32_t* starts = nullptr;  // if given, a record for each sequence, of terms before it
   ResultBuffer result = {};
   FloatFormat format = {};
+};
+
+enum class Moving : uint8_t { kSum, kVariance, kExtreme };
+
+// Each output reduces the `window` elements of its sequence that end with its own.
+struct MovingProblem {
+  Sequences x;
+  Moving kind = {};
+  Options options;
+  int64_t window = 1;
+  int min_count = 0;  // with fewer terms, an output is NaN
+  bool skip_nan = true;
+  ResultBuffer result = {};
 };
 
 // kInterval is kLinear between two elements even at one of them, as a derivative in q needs.

@@ -109,8 +109,6 @@ NB_MODULE(_cpu, module) {
   Handlers handlers = common_handlers<Backend>();
   handlers["jaxreduce_reduce_v1"] = lean_handler<DenseTarget<Stage::kWhole>>;
   handlers["jaxreduce_contract_v1"] = lean_handler<MatmulTarget<Stage::kWhole>>;
-  handlers["jaxreduce_row_softmax_v1"] =
-      handler<Backend, PlainTarget<SoftmaxProblem, decode_row_softmax>>;
   handlers["jaxreduce_segment_softmax_v1"] =
       handler<Backend, PlainTarget<SoftmaxProblem, decode_segment_softmax>>;
   define_handlers(module, handlers);

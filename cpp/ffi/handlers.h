@@ -28,6 +28,7 @@ void decode_softmax(const ffi::Dictionary& attributes, Call& call, SoftmaxProble
 void decode_segment_softmax(const ffi::Dictionary& attributes, Call& call, SoftmaxProblem& problem);
 void decode_row_softmax(const ffi::Dictionary& attributes, Call& call, SoftmaxProblem& problem);
 void decode_cumsum(const ffi::Dictionary& attributes, Call& call, CumsumProblem& problem);
+void decode_moving(const ffi::Dictionary& attributes, Call& call, MovingProblem& problem);
 void decode_quantile(const ffi::Dictionary& attributes, Call& call, QuantileProblem& problem);
 
 // Runs a handler's body, and turns what it throws into an error for XLA.
@@ -125,6 +126,9 @@ Handlers common_handlers() {
       {"jaxreduce_contract_partial_v1", handler<Backend, MatmulTarget<Stage::kPartial>>},
       {"jaxreduce_records_v1", handler<Backend, PlainTarget<RecordProblem, decode_records>>},
       {"jaxreduce_softmax_v1", handler<Backend, PlainTarget<SoftmaxProblem, decode_softmax>>},
+      {"jaxreduce_row_softmax_v1",
+       handler<Backend, PlainTarget<SoftmaxProblem, decode_row_softmax>>},
+      {"jaxreduce_moving_v1", handler<Backend, PlainTarget<MovingProblem, decode_moving>>},
       {"jaxreduce_cumsum_v1", handler<Backend, PlainTarget<CumsumProblem, decode_cumsum>>},
       {"jaxreduce_quantile_v1", handler<Backend, PlainTarget<QuantileProblem, decode_quantile>>}};
 }

@@ -177,6 +177,27 @@ void decode_cumsum(const ffi::Dictionary& attributes, Call& call, CumsumProblem&
   problem.format = read_rounding(call.rounding, problem.result.dtype);
 }
 
+void decode_moving(const ffi::Dictionary& attributes, Call& call, MovingProblem& problem) {
+  call.op = attribute<std::string_view>(attributes, "op");
+  const int op =
+      choose(call.op, {"sum", "mean", "var", "std", "max", "min"}, "there is no such op");
+  const int64_t window = attribute<int64_t>(attributes, "window");
+  const int64_t min_count = attribute<int64_t>(attributes, "min_count");
+  require(window > 0 && window <= INT32_MAX && min_count >= 0 && min_count <= window,
+          "the window must be positive and fit 31 bits, and min_count must be within it");
+  problem.kind = Moving(op / 2), problem.window = window, problem.min_count = min_count;
+  problem.skip_nan = attribute<bool>(attributes, "skip_nan");
+  require(problem.skip_nan || op == 0, "only a sum can keep its NaNs");
+  problem.options = {.divide = op >= 1 && op <= 3, .root = op == 3, .lowest = op == 5};
+  problem.options.ddof = attribute<double>(attributes, "ddof");
+  read_optional_attributes(attributes, 5, call);
+  require(call.arg_count == 1, "the number of arguments is wrong");
+  const Sequences& x = problem.x = read_sequences(call);
+  require(call.ret_count == 1, "the number of results is wrong");
+  problem.result = read_result(call, 0, x.size, x);
+  problem.options.format = read_rounding(call.rounding, problem.result.dtype);
+}
+
 void decode_quantile(const ffi::Dictionary& attributes, Call& call, QuantileProblem& problem) {
   call.op = attribute<std::string_view>(attributes, "op");
   problem.method = QuantileMethod(choose(

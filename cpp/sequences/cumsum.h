@@ -33,6 +33,16 @@ struct PrefixSum {
     }
   }
 
+  JR_INLINE void merge(const PrefixSum& other)
+    requires(sizeof(T) == 8)
+  {
+    const Wide heads = two_sum(head, other.head), tails = two_sum(tail, other.tail);
+    const Wide rest = two_sum(heads.tail, tails.head), sum = two_sum(heads.head, rest.head);
+    *this = {sum.head, sum.tail,
+             (error + other.error) + (magnitude(tails.tail) + magnitude(rest.tail)),
+             special + other.special};
+  }
+
   JR_INLINE Rounded<T> round(FloatFormat format) const {
     if constexpr (sizeof(T) == 4) {
       const auto inexact = (error > 0.0) & is_finite(head);
@@ -102,6 +112,7 @@ class Cumsum {
     return exact_;
   }
 
+  JR_INLINE const PrefixSum<T>& running() const { return running_; }
   JR_INLINE bool has_redone() const { return exact_steps_ > 0; }
 
  private:
@@ -234,24 +245,6 @@ JR_INLINE void set_total(const CumsumPieces& pieces, int64_t subsequence,
   uint32_t* const words = pieces.records + subsequence * pieces.layout.words();
   for (int i = 0; i < pieces.layout.words(); ++i) words[i] = 0;
   Record<uint32_t>{words, pieces.layout}.add_state(total);
-}
-
-// Turns the totals of a sequence's pieces into their starts.
-JR_INLINE void chain(const CumsumPieces& pieces, int64_t sequence, const uint32_t* given) {
-  const int words = pieces.layout.words();
-  const int64_t first =
-      sequence + divide(sequence, pieces.inner) * (pieces.count - 1) * pieces.inner;
-  uint32_t sum[RecordLayout{Holds::kSums, true}.words()];
-  for (int i = 0; i < words; ++i) sum[i] = given ? given[sequence * words + i] : 0;
-  for (int64_t piece = 0; piece < pieces.count; ++piece) {
-    uint32_t* const record = pieces.records + (first + piece * pieces.inner) * words;
-    Record<uint32_t>{record, pieces.layout}.add_record(sum);
-    for (int i = 0; i < words; ++i) {
-      const uint32_t before = sum[i];
-      sum[i] = record[i];
-      record[i] = before;
-    }
-  }
 }
 
 JR_INLINE void get_start(const CumsumPieces& pieces, int64_t subsequence, StateView<char> start) {

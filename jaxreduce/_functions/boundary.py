@@ -87,8 +87,8 @@ def _number(value: Any) -> Any:
 # How each parameter is passed, by its name. All others are settings, and static.
 _DYNAMIC: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(["a", "b", "x", "x1", "x2", "array", "data", "logits"], _operand),
-    **dict.fromkeys(["lhs", "rhs", "q", "variance", "epsilon"], _operand),
-    **dict.fromkeys(["weights", "where", "initial", "mean"], _operand),
+    **dict.fromkeys(["lhs", "rhs", "m", "y", "q", "variance", "epsilon"], _operand),
+    **dict.fromkeys(["weights", "fweights", "aweights", "where", "initial", "mean"], _operand),
     **dict.fromkeys(["segment_ids", "indices", "labels"], _ids),
     **dict.fromkeys(["ddof", "correction"], _number),
     "held": lambda arrays: arrays,
@@ -190,5 +190,28 @@ def public(*, stores: bool = True, additive: bool = False, owner: str = "") -> C
         return cast(
             F, _with_passing(function, jax.jit(traced, static_argnames=static, inline=inline))
         )
+
+    return decorate
+
+
+def without_negative(*weights: str) -> Callable[[F], F]:
+    """Checks these arguments outside the boundary, where their values may still be known."""
+
+    def decorate(function: F) -> F:
+        names = [*inspect.signature(function).parameters]
+
+        @functools.wraps(function)
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            for name in weights:
+                w = args[at] if (at := names.index(name)) < len(args) else kwargs.get(name)
+                is_known = w is not None and not isinstance(w, jax.core.Tracer)
+                if is_known and (w := np.asarray(w)).dtype.kind in "ifV" and (w < 0).any():
+                    raise ValueError(
+                        f"jr.{function.__name__}: `{name}` has {w[w < 0][0]}. They are "
+                        "frequencies, so pass none that is negative."
+                    )
+            return function(*args, **kwargs)
+
+        return cast(F, checked)
 
     return decorate

@@ -16,10 +16,12 @@ from jaxreduce._families import logical, logsumexp
 from jaxreduce._families.extremes import real_extreme
 from jaxreduce._families.mean import mean_or_zero, weighted_mean, weighted_sum
 from jaxreduce._families.prod import product
+from jaxreduce._families.quantile.by_id import quantiles_by_id
 from jaxreduce._families.variance import variance
 from jaxreduce._functions import arguments
 from jaxreduce._functions.boundary import public
 from jaxreduce._functions.indices import clipped, show_to_checkify
+from jaxreduce._functions.quantile import checked_method, checked_q
 from jaxreduce._functions.variance import checked_ddof
 from jaxreduce._kernels import dtypes
 from jaxreduce._lowering.ids import as_index
@@ -29,6 +31,7 @@ from jaxreduce._primitives.groups import ById
 from jaxreduce._primitives.integers import exact_kernel, in_pieces, is_rounded_by
 from jaxreduce._primitives.linear import broadcast, broadcast_with
 from jaxreduce._primitives.segments import MAX_ROWS
+from jaxreduce._primitives.view import view
 
 NOWHERE = 2**31 - 1  # beyond every row
 
@@ -124,6 +127,18 @@ def _position(
     return keep(first != NOWHERE, first, -1).astype(dtypes.default_int())
 
 
+def _quantile(name: str, q: Any, method: str, groups: ById, x: Array) -> Array:
+    q = checked_q(name, arguments.static(name, "q", q), 1)
+    sizes = x.size, 2 * q.size * groups.segments * x.shape[1]
+    if any(isinstance(size, int) and size > MAX_ROWS for size in sizes):
+        raise ValueError(
+            f"jr.{name}: `data` or the result is too large. Reduce some columns at a time."
+        )
+    shares = abs(q.reshape(-1) if dtypes.is_inexact(q.dtype) else q.reshape(-1).astype(float))
+    found = quantiles_by_id(groups, x, shares, checked_method(name, method))
+    return nan_where(~_has_terms(groups, x), found if q.ndim else found[0])
+
+
 class _Operation(NamedTuple):
     on_matrix: Callable[..., Array]
     takes_complex: bool = False
@@ -142,6 +157,8 @@ _OPERATIONS = {
     "segment_std": _Operation(functools.partial(_spread, "std"), takes_complex=True, takes="ddof"),
     "segment_argmin": _Operation(functools.partial(_position, _min), takes="rows"),
     "segment_argmax": _Operation(functools.partial(_position, _max), takes="rows"),
+    "segment_median": _Operation(_quantile, takes="picks"),
+    "segment_quantile": _Operation(_quantile, takes="picks"),
     "segment_logsumexp": _Operation(_logsumexp),
     "segment_softmax": _Operation(_softmax, keeps_rows=True),
 }
@@ -162,11 +179,15 @@ def run(
     return _reduce(name, data, ids, segments, said_sorted, *options, **others)
 
 
-def _as_matrix(name: str, argument: str, value: ArrayLike, x: Array, ids: Array) -> Array:
+def _as_matrix(
+    name: str, argument: str, value: ArrayLike, x: Array, ids: Array, order: list[int]
+) -> Array:
     """A mask or weights, as one column if they are the same along each row."""
     given = arguments.array(name, value, argument)
     if given.shape == ids.shape:
         given = lax.expand_dims(given, range(ids.ndim, x.ndim))
+    elif given.ndim == len(order):
+        given = view(given, order)
     if given.ndim != x.ndim or any(
         n not in (1, size) for n, size in zip(given.shape, x.shape, strict=True)
     ):
@@ -220,16 +241,22 @@ def _reduce(
     initial: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     ddof: float = 0,
+    axis: int = 0,
+    picks: Any = None,
 ) -> Array:
-    """`initial` is the fill value."""
+    """`initial` is the fill value, and `picks` has the q and the method of a quantile."""
     operation, segments = _OPERATIONS[name], _segment_count(name, num_segments)
     x = arguments.array(name, data, "data")
     ids = arguments.integers(name, segment_ids, "segment_ids")
+    first = arguments.one_axis(name, axis, max(x.ndim, 1))
+    along = range(first, min(first + ids.ndim, x.ndim))
+    order = [*along, *(d for d in range(x.ndim) if d not in along)]
+    shape, x = x.shape, view(x, order)
     trailing = x.shape[ids.ndim :]
-    if ids.ndim == 0 or x.shape[: ids.ndim] not in (ids.shape, (), (1,) * ids.ndim):
+    if ids.ndim == 0 or shape[first : first + ids.ndim] not in (ids.shape, (), (1,) * ids.ndim):
         raise ValueError(
-            f"jr.{name}: `segment_ids` has shape {ids.shape} and `data` has shape {x.shape}. "
-            "Pass one id for each row of the data."
+            f"jr.{name}: `segment_ids` has shape {ids.shape} and `data` has shape {shape}. "
+            f"Pass one id for each row of the data, along `axis` {axis}."
         )
     if dtypes.is_complex(x.dtype) and not operation.takes_complex:
         raise TypeError(f"jr.{name}: `data` is {x.dtype}, which has no order. Pass a real array.")
@@ -245,18 +272,20 @@ def _reduce(
     )
     on_matrix = operation.on_matrix
     if weights is not None:
-        matrices.append(_as_matrix(name, "weights", weights, x, ids))
+        matrices.append(_as_matrix(name, "weights", weights, x, ids, order))
         if dtypes.is_complex(matrices[1].dtype):
             raise TypeError(f"jr.{name}: `weights` is {matrices[1].dtype}. Pass real weights.")
         on_matrix = functools.partial(_weighted, mean=name == "segment_mean")
     if operation.takes == "rows":
         matrices.append(shard_rows_alike(lax.iota(np.int32, ids.size)[:, None], groups.ids)[0])
+    if operation.takes == "picks":
+        on_matrix = functools.partial(on_matrix, name, *picks)
     if operation.takes == "ddof":
         on_matrix = functools.partial(
             on_matrix, ddof=checked_ddof(name, arguments.static(name, "ddof", ddof), None)
         )
 
-    mask = None if where is None else _as_matrix(name, "where", where, x, ids)
+    mask = None if where is None else _as_matrix(name, "where", where, x, ids, order)
     mask = arguments.mask(name, mask, data=matrices[0])
     if skip_nan := arguments.static(name, "skip_nan", skip_nan) and dtypes.is_inexact(x.dtype):
         mask = both(mask, ~jnp.isnan(matrices[0]))
@@ -267,7 +296,13 @@ def _reduce(
         result = nan_where(~_has_terms(groups, result), result)
     elif initial is not None or (weights is not None and name == "segment_mean"):
         result = _filled(name, groups, result, 0 if initial is None else initial)
-    return result.reshape(x.shape if operation.keeps_rows else (segments, *trailing))
+    lead, rows = result.shape[:-2], ids.shape if operation.keeps_rows else (segments,)
+    result = result.reshape((*lead, *rows, *trailing))
+    dims = [*range(result.ndim)]
+    own, before = len(lead) + len(rows), len(lead) + len(rows) + first
+    return view(
+        result, [*dims[: len(lead)], *dims[own:before], *dims[len(lead) : own], *dims[before:]]
+    )
 
 
 def _scatter_mode(name: str, mode: Any) -> lax.GatherScatterMode:

@@ -22,8 +22,13 @@ from jaxreduce._primitives.integers import is_rounded_by
 METHODS = ("linear", "lower", "higher", "midpoint", "nearest", "inverted_cdf")
 
 
-def _as_given(name: str, q: Any, scale: int) -> tuple[Any, int]:
-    """q as a vector, and the rank that it had. Doubles become pairs of words, which JAX keeps."""
+def checked_method(name: str, method: str) -> str:
+    if method not in METHODS:
+        raise ValueError(f"jr.{name}: `method` is {method!r}. Pass one of {', '.join(METHODS)}.")
+    return method
+
+
+def checked_q(name: str, q: Any, scale: int) -> Any:
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(q)):
         q = jnp.asarray(q)
     else:
@@ -34,6 +39,11 @@ def _as_given(name: str, q: Any, scale: int) -> tuple[Any, int]:
         raise ValueError(
             f"jr.{name}: `q` is {q.dtype} of shape {q.shape}. Pass a real number or vector."
         )
+    return q
+
+
+def _as_given(q: Any) -> tuple[Any, int]:
+    """q as a vector, and the rank that it had. Doubles become pairs of words, which JAX keeps."""
     is_float = dtypes.is_inexact(q.dtype)
     if isinstance(q, np.ndarray) and (q.dtype == np.float64 or not is_float):
         return abs(q.astype(np.float64)).reshape(-1, 1).view(np.uint32), q.ndim
@@ -47,7 +57,7 @@ def _run(name: str, a: ArrayLike, q: Any, out: None, overwrite_input: bool, *opt
             f"jr.{name}: `overwrite_input` is True, but JAX arrays are immutable. Leave it out."
         )
     scale = 100 if name.endswith("percentile") else 1
-    return _quantile(name, scale, a, *_as_given(name, q, scale), *options)
+    return _quantile(name, scale, a, *_as_given(checked_q(name, q, scale)), *options)
 
 
 @public()
@@ -64,9 +74,7 @@ def _quantile(
     weights: ArrayLike | None = None,
     out_sharding: Any = None,
 ) -> Array:
-    x = arguments.array(name, a)
-    if method not in METHODS:
-        raise ValueError(f"jr.{name}: `method` is {method!r}. Pass one of {', '.join(METHODS)}.")
+    x, method = arguments.array(name, a), checked_method(name, method)
     if weights is not None and method != "inverted_cdf":
         raise NotImplementedError(
             f"jr.{name}: `method` is {method!r}, which takes no `weights`. Pass 'inverted_cdf'."

@@ -25,12 +25,13 @@ def _with_the_common_arguments(name: str, docstring: str) -> Callable[..., Array
         mode: Any = None,
         out_sharding: Any = None,
         *,
+        axis: int = 0,
         where: ArrayLike | None = None,
         skip_nan: bool = False,
         fill_value: ArrayLike | None = None,
     ) -> Array:
         options = indices_are_sorted, mode, out_sharding, where, skip_nan, fill_value
-        return run(name, data, segment_ids, num_segments, *options)
+        return run(name, data, segment_ids, num_segments, *options, axis=axis)
 
     function.__name__, function.__qualname__, function.__doc__ = name, name, docstring
     return function
@@ -46,6 +47,7 @@ def segment_sum(
     mode: Any = None,
     out_sharding: Any = None,
     *,
+    axis: int = 0,
     where: ArrayLike | None = None,
     skip_nan: bool = False,
     fill_value: ArrayLike | None = None,
@@ -60,7 +62,7 @@ def segment_sum(
     [4992]
     """
     options = indices_are_sorted, mode, out_sharding, where, skip_nan, fill_value
-    return run("segment_sum", data, segment_ids, num_segments, *options, weights=weights)
+    return run("segment_sum", data, segment_ids, num_segments, *options, axis=axis, weights=weights)
 
 
 def segment_mean(
@@ -73,6 +75,7 @@ def segment_mean(
     mode: Any = None,
     out_sharding: Any = None,
     *,
+    axis: int = 0,
     where: ArrayLike | None = None,
     skip_nan: bool = False,
     fill_value: ArrayLike | None = None,
@@ -84,7 +87,9 @@ def segment_mean(
     [3.5 0.  2. ]
     """
     options = indices_are_sorted, mode, out_sharding, where, skip_nan, fill_value
-    return run("segment_mean", data, segment_ids, num_segments, *options, weights=weights)
+    return run(
+        "segment_mean", data, segment_ids, num_segments, *options, axis=axis, weights=weights
+    )
 
 
 segment_prod = _with_the_common_arguments(
@@ -127,6 +132,7 @@ def segment_var(
     mode: Any = None,
     out_sharding: Any = None,
     *,
+    axis: int = 0,
     where: ArrayLike | None = None,
     skip_nan: bool = False,
     fill_value: ArrayLike | None = None,
@@ -138,7 +144,7 @@ def segment_var(
     [ 4.  0. nan]
     """
     options = indices_are_sorted, mode, out_sharding, where, skip_nan, fill_value
-    return run("segment_var", data, segment_ids, num_segments, *options, ddof=ddof)
+    return run("segment_var", data, segment_ids, num_segments, *options, axis=axis, ddof=ddof)
 
 
 def segment_std(
@@ -151,6 +157,7 @@ def segment_std(
     mode: Any = None,
     out_sharding: Any = None,
     *,
+    axis: int = 0,
     where: ArrayLike | None = None,
     skip_nan: bool = False,
     fill_value: ArrayLike | None = None,
@@ -162,7 +169,7 @@ def segment_std(
     [ 2.  0. nan]
     """
     options = indices_are_sorted, mode, out_sharding, where, skip_nan, fill_value
-    return run("segment_std", data, segment_ids, num_segments, *options, ddof=ddof)
+    return run("segment_std", data, segment_ids, num_segments, *options, axis=axis, ddof=ddof)
 
 
 segment_argmin = _with_the_common_arguments(
@@ -199,6 +206,48 @@ segment_logsumexp = _with_the_common_arguments(
 )
 
 
+def segment_quantile(
+    data: ArrayLike,
+    segment_ids: ArrayLike,
+    q: ArrayLike,
+    num_segments: int | None = None,
+    *,
+    method: str = "linear",
+    axis: int = 0,
+    where: ArrayLike | None = None,
+    skip_nan: bool = False,
+    fill_value: ArrayLike | None = None,
+) -> Array:
+    """`quantile` of each segment, or NaN if it is empty. `q` must not be traced.
+
+    >>> print(jr.segment_quantile(jnp.array([1.0, 7.0, 5.0]), jnp.array([0, 1, 0]), 0.25, 3))
+    [ 2.  7. nan]
+    """
+    options, given = (False, None, None, where, skip_nan, fill_value), (q, method)
+    return run(
+        "segment_quantile", data, segment_ids, num_segments, *options, axis=axis, picks=given
+    )
+
+
+def segment_median(
+    data: ArrayLike,
+    segment_ids: ArrayLike,
+    num_segments: int | None = None,
+    *,
+    axis: int = 0,
+    where: ArrayLike | None = None,
+    skip_nan: bool = False,
+    fill_value: ArrayLike | None = None,
+) -> Array:
+    """`median` of each segment, or NaN if it is empty.
+
+    >>> print(jr.segment_median(jnp.array([1.0, 7.0, 4.0]), jnp.array([0, 1, 0]), 3))
+    [2.5 7.  nan]
+    """
+    options, given = (False, None, None, where, skip_nan, fill_value), (0.5, "midpoint")
+    return run("segment_median", data, segment_ids, num_segments, *options, axis=axis, picks=given)
+
+
 def segment_softmax(
     data: ArrayLike,
     segment_ids: ArrayLike,
@@ -209,6 +258,7 @@ def segment_softmax(
     mode: Any = None,
     out_sharding: Any = None,
     *,
+    axis: int = 0,
     where: ArrayLike | None = None,
     skip_nan: bool = False,
 ) -> Array:
@@ -219,7 +269,7 @@ def segment_softmax(
     [0.5 1.  0.5 0. ]
     """
     options = indices_are_sorted, mode, out_sharding, where, skip_nan
-    return run("segment_softmax", data, segment_ids, num_segments, *options)
+    return run("segment_softmax", data, segment_ids, num_segments, *options, axis=axis)
 
 
 def bincount(

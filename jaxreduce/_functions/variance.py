@@ -8,20 +8,23 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxreduce._families.deviations import weighted_variance
 from jaxreduce._families.variance import distance, variance
 from jaxreduce._functions import arguments, sums
 from jaxreduce._functions.arguments import Axis, AxisName, squeeze
-from jaxreduce._functions.boundary import public
+from jaxreduce._functions.average import aligned_weights
+from jaxreduce._functions.boundary import public, without_negative
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.call import Outputs
 from jaxreduce._lowering.specs import shard_alike
 from jaxreduce._primitives.elementwise import (
     converted,
     loadable,
+    nan_where,
     widen,
 )
 from jaxreduce._primitives.groups import Along
-from jaxreduce._primitives.integers import exact_kernel
+from jaxreduce._primitives.integers import exact_kernel, without_offset
 from jaxreduce._primitives.linear import stretched_axes
 from jaxreduce._primitives.slopes import with_slopes
 
@@ -62,6 +65,7 @@ def _spread(
     root: bool = False,
     skip_nan: bool = False,
     parts: tuple[str, ...] = (),
+    weights: Array | None = None,
 ) -> Outputs:
     """The variance or its root as the `value`, and the `mean` if it is given or among the parts."""
     groups, x = terms
@@ -73,6 +77,16 @@ def _spread(
         raise ValueError(f"jr.{name}: `dtype` is {wanted}. Pass a floating-point type, or None.")
     real = dtypes.real_of(dtypes.inexact_of(wanted))
     read_as = dtypes.complex_of(real) if is_complex else dtypes.working(real)
+    if weights is not None:
+        if mean is not None or dtypes.is_complex(weights.dtype):
+            raise ValueError(
+                f"jr.{name}: `weights` is {weights.dtype}. Pass real ones, and no `mean`."
+            )
+        x = converted(x if groups.devices else without_offset(x, groups.axes, read_as), read_as)
+        x, w = shard_alike([x, widen(weights, read_as)])
+        w = nan_where(w < 0, w)  # one that is traced
+        value = weighted_variance(groups, x, w, jnp.asarray(ddof).astype(w.dtype), root)
+        return {"value": value.astype(wanted)}
     groups = arguments.without_nan(groups, x, read_as) if skip_nan else groups
     x = loadable(x, read_as)
 
@@ -88,6 +102,7 @@ def _spread(
     return found | {"value": found["value"].astype(wanted)}
 
 
+@without_negative("weights")
 @public()
 def var(
     a: ArrayLike,
@@ -101,6 +116,7 @@ def var(
     mean: ArrayLike | None = None,
     correction: float | None = None,
     axis_name: AxisName | None = None,
+    weights: ArrayLike | None = None,
 ) -> Array:
     """`jax.numpy.var`, rounded once. So it is right at any offset, and 0 on constant data.
 
@@ -108,10 +124,12 @@ def var(
     1.0
     """
     terms = arguments.terms("var", a, axis, where, out, axis_name)
-    found = _spread("var", terms, dtype, checked_ddof("var", ddof, correction), mean)
+    w = None if weights is None else aligned_weights("var", terms[1], weights, axis)
+    found = _spread("var", terms, dtype, checked_ddof("var", ddof, correction), mean, weights=w)
     return squeeze(found["value"], terms[0], keepdims)
 
 
+@without_negative("weights")
 @public()
 def std(
     a: ArrayLike,
@@ -125,6 +143,7 @@ def std(
     mean: ArrayLike | None = None,
     correction: float | None = None,
     axis_name: AxisName | None = None,
+    weights: ArrayLike | None = None,
 ) -> Array:
     """`jax.numpy.std`, rounded once. Its gradient on constant data is 0.
 
@@ -132,7 +151,9 @@ def std(
     3e+20
     """
     terms = arguments.terms("std", a, axis, where, out, axis_name)
-    found = _spread("std", terms, dtype, checked_ddof("std", ddof, correction), mean, root=True)
+    w = None if weights is None else aligned_weights("std", terms[1], weights, axis)
+    taken = checked_ddof("std", ddof, correction)
+    found = _spread("std", terms, dtype, taken, mean, root=True, weights=w)
     return squeeze(found["value"], terms[0], keepdims)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -14,6 +15,7 @@ import jaxlib.version
 from jaxreduce import _cpu
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
+PLUGIN = "jaxreduce_cuda13_plugin"
 
 
 class FallbackWarning(UserWarning):
@@ -32,7 +34,10 @@ def _register(module: ModuleType, platform: str) -> None:
             f"{jaxlib.version.__version__} is installed. Upgrade jaxlib, or rebuild jaxreduce."
         )
     for name, handler in module.handlers().items():
-        jax.ffi.register_ffi_target(name, handler, platform=platform)
+        stages = (
+            {"initialize": module.initialize, "execute": handler} if platform == "CUDA" else handler
+        )
+        jax.ffi.register_ffi_target(name, stages, platform=platform)
 
 
 def _cap_instruction_set() -> None:
@@ -54,27 +59,39 @@ def _cap_instruction_set() -> None:
 _cap_instruction_set()
 _register(_cpu, "cpu")
 
+
+def _load_cuda() -> tuple[ModuleType | None, str]:
+    """The kernels of a source build, or else the plugin's. Without any, the way to get them."""
+    if importlib.util.find_spec("jaxreduce._cuda"):
+        return importlib.import_module("jaxreduce._cuda"), ""
+    if not importlib.util.find_spec(PLUGIN):
+        return (
+            None,
+            "Install jaxreduce[cuda], or build with JAXREDUCE_CUDA=ON and nvcc, to get them.",
+        )
+    own, plugins = map(importlib.metadata.version, ("jaxreduce", PLUGIN))
+    if own != plugins:
+        return None, f"The installed {PLUGIN} is {plugins}. Install jaxreduce[cuda]=={own}."
+    return importlib.import_module(f"{PLUGIN}._cuda"), ""
+
+
+cuda, _cuda_remedy = _load_cuda()
 # The platforms on which this build has kernels.
-platforms = {"cpu"}
-_cuda = None
-if importlib.util.find_spec("jaxreduce._cuda"):
-    _cuda = importlib.import_module("jaxreduce._cuda")
-    _register(_cuda, "CUDA")
-    platforms.add("cuda")
+platforms = {"cpu", "cuda"} if cuda else {"cpu"}
+if cuda:
+    _register(cuda, "CUDA")
 
 
 def why_no_kernels(platform: str) -> str | None:
     """The reason and the remedy, or None if our kernels can run on this platform."""
     if platform not in platforms:
         remedy = (
-            "Reinstall it with JAXREDUCE_CUDA=ON and nvcc on the PATH to get them."
-            if platform == "cuda"
-            else "Run on a CPU or an NVIDIA GPU to get them."
+            _cuda_remedy if platform == "cuda" else "Run on a CPU or an NVIDIA GPU to get them."
         )
         return f"This build of jaxreduce has no kernels for {platform}. {remedy}"
-    if platform == "cuda" and _cuda:
+    if platform == "cuda" and cuda:
         # Minor versions are compatible. With no driver at all, the program is for another machine.
-        driver, needed = _cuda.driver_version() // 1000, _cuda.RUNTIME_VERSION // 1000
+        driver, needed = cuda.driver_version() // 1000, cuda.RUNTIME_VERSION // 1000
         if 0 < driver < needed:
             return (
                 f"jaxreduce's kernels were built with CUDA {needed}, but the driver supports only "

@@ -27,8 +27,12 @@ def divided(x: Any, y: Array) -> Array:
 
 
 def square_root(x: Array) -> Array:
-    """It has no derivative."""
     return _root_p.bind(x)
+
+
+def remainder(x: Array, y: Array) -> Array:
+    """Of arrays of one type. It has no derivative."""
+    return _remainder_p.bind(x, y)
 
 
 def without_subnormals(x: Array) -> Array:
@@ -45,13 +49,14 @@ def zero_like(bits: Array) -> Array:
     return lax.bitwise_and(bits, bits.dtype.type(1 << 8 * bits.dtype.itemsize - 1))
 
 
-def _flush(x: Array) -> Array:
+def flushed(x: Array) -> Array:
+    """On any back end. LLVM may test the bits of an operand, where a CPU would see a subnormal."""
     bits, is_small = bits_of(x), lax.lt(lax.abs(x), x.dtype.type(jnp.finfo(x.dtype).tiny))
     return lax.bitcast_convert_type(lax.select(is_small, zero_like(bits), bits), x.dtype)
 
 
 def _through_doubles(operation: Callable[..., Array], *values: Array) -> Array:
-    """Rounding twice is harmless for these two. The selection keeps LLVM from narrowing them."""
+    """Rounding twice is harmless for these. The selection keeps LLVM from narrowing them."""
     if values[0].dtype == np.float64:
         return operation(*values)
     with jax.enable_x64(True):
@@ -85,9 +90,11 @@ def _batch_quotient(axis: Any, values: Any, dims: Any) -> tuple[Array, int | Non
 
 _quotient_p = _elementwise("quotient", lax.div, functools.partial(_through_doubles, lax.div))
 _root_p = _elementwise("root", lax.sqrt, functools.partial(_through_doubles, lax.sqrt))
-_flush_p = _elementwise("flush", lambda x: x if _compat.cpu_flushes() else _flush(x), _flush)
+_remainder_p = _elementwise("remainder", lax.rem, functools.partial(_through_doubles, lax.rem))
+_flush_p = _elementwise("flush", lambda x: x if _compat.cpu_flushes() else flushed(x), flushed)
 batching.fancy_primitive_batchers[_quotient_p] = _batch_quotient
 ad.defjvp2(_quotient_p, lambda dx, _, x, y: divided(dx, y), lambda dy, q, x, y: dy * divided(-q, y))
+ad.defjvp2(_root_p, lambda dx, root, _: divided(dx, root + root))
 ad.primitive_transposes[_quotient_p] = lambda cotangent, x, y: [
     None if isinstance(cotangent, ad.Zero) else divided(cotangent, y),
     None,

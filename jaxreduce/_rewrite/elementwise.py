@@ -29,11 +29,13 @@ def _can_be_subnormal_float(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.floating) and dtype in (jnp.bfloat16, np.float32, np.float64)
 
 
-def operand(x: Any) -> Any:
+def operand(x: Any, is_compared: bool = False) -> Any:
     """For arithmetic or a comparison, which then takes a subnormal for 0 on any back end."""
     if dtypes.is_complex(dtype := jax.typeof(x).dtype):
-        return lax.complex(operand(x.real), operand(x.imag))
-    return ieee.without_subnormals(x) if _can_be_subnormal_float(dtype) else x
+        return lax.complex(operand(x.real, is_compared), operand(x.imag, is_compared))
+    if not _can_be_subnormal_float(dtype):
+        return x
+    return ieee.flushed(jnp.asarray(x)) if is_compared else ieee.without_subnormals(x)
 
 
 def rounded(x: Array, inexact: bool = False) -> Array:
@@ -88,6 +90,7 @@ def divide(x: Array, y: Array) -> Array:
 
 
 def elementary(name: str, *values: Array) -> Array:
+    values = tuple(operand(x, is_compared=name in ("cbrt", "pow")) for x in values)
     return computed(functools.partial(_elementary.evaluate, name), *values)
 
 

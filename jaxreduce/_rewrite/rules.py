@@ -72,6 +72,10 @@ def _on_operands(step: Step) -> Any:
     return step.bind(*map(elementwise.operand, step.arrays))
 
 
+def _comparing(step: Step) -> Any:
+    return step.bind(*(elementwise.operand(x, is_compared=True) for x in step.arrays))
+
+
 def _adding(step: Step) -> Any:
     return step.typed(elementwise.added(_on_operands(step)))
 
@@ -451,14 +455,15 @@ RULES: dict[str, Rule] = {
     # Element-wise arithmetic.
     **_each("add add_any ceil floor round sub", _adding),
     **_each("nextafter reduce_precision", _on_bits),
-    **_each("argmax argmin eq ge gt le lt ne", _on_operands),
+    **_each("argmax argmin eq ge gt le lt ne", _comparing),
     **_each("convert_element_type iota", _converting),
     "clamp": nesting.composed(lambda low, x, high: lax.min(lax.max(low, x), high)),
     "mul": _multiplying,
     **_each("div jaxreduce_quotient", _computing(elementwise.divide)),
-    "sqrt": _computing(ieee.square_root),
+    **_each("sqrt jaxreduce_root", _computing(ieee.square_root)),
     "abs": _of_reals(_unchanged),
-    **_each("rem sign", _of_reals(_adding)),
+    "rem": _computing(lambda x, y: ieee.remainder(*map(ieee.flushed, (x, y)))),
+    "sign": _of_reals(_adding),
     **_each("fma square", _rounding),
     "fmuladd": nesting.composed(lambda a, b, c, **_: a * b + c),
     "polynomial": nesting.composed(elementwise.horner),

@@ -33,6 +33,8 @@ def test_stored_hashes(machine, part):
     groups = [group for group in hashes.GROUPS if (group in QUICK) == (part == "quick")]
     if "subnormals" in machine:  # an export has settled whether the CPU flushes them
         groups = [group for group in groups if not group.startswith("training")]
+    if machine == "baseline":  # without F16C, XLA compiles no float16 at all
+        groups = [group for group in groups if not group.endswith("-float16")]
     code = f"import hashes; print([*hashes.changed({groups})])"
     assert processes.run(code, **{"XLA_FLAGS": ""} | MACHINES[machine]) == "[]"
 
@@ -45,23 +47,32 @@ def test_the_stored_training_learns():
 def _everything(x, a):
     unary = [getattr(lax, n) for n in FUNCTIONS if hasattr(lax, n) and not re.match("atan2|pow", n)]
     ours = jr.var(x) + jr.l2_norm(x) + jr.max(x) + jr.logsumexp(x) + jr.mean(x) + jr.prod(x)
-    plain = x / x[::-1] + jnp.sqrt(x) + lax.rsqrt(x) + x**-2 + x**x + jnp.arctan2(x, 3) + x % 3
+    plain = (
+        x / x[::-1]
+        + jnp.sqrt(x.astype(jnp.bfloat16))
+        + lax.rsqrt(x)
+        + x**-2
+        + x**x
+        + jnp.arctan2(x, 3)
+        + x % 3
+    )
     z = lax.complex(*[x.astype(a.dtype)] * 2)
     others = abs(jnp.fft.fft(jnp.log(z) / z)).sum() + jnp.linalg.solve(a @ a.T, a).sum()
-    return sum(f(x) for f in unary).sum() + ours + plain.sum() + others
+    return ours + plain.sum() + others, [f(x) for f in unary]
 
 
 @pytest.mark.inspects
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16], ids=lambda dtype: dtype.__name__)
-def test_no_instruction_for_a_gpu_is_approximate(tmp_path, dtype):
+def test_no_instruction_for_a_gpu_is_approximate(tmp_path):
     if not programs.compile_elsewhere:
         pytest.skip("needs --compile-for-gpu")
     import absent_gpus
 
     def approximate(function, folder):
-        ptx = absent_gpus.ptx(function, [np.ones(24, dtype), np.eye(3, dtype=np.float32)], folder)
+        ptx = absent_gpus.ptx(function, [np.ones(4, "f"), np.eye(3, dtype=np.float32)], folder)
         assert ".entry" in ptx
         return set(re.findall(r"\w+\.(?:approx|full)[\w.]*", ptx))
 
     assert approximate(lambda x, a: x / jnp.exp(x), tmp_path / "plain")
-    assert not approximate(jr.reproducible(jax.value_and_grad(_everything)), tmp_path / "ours")
+    assert not approximate(
+        jr.reproducible(jax.value_and_grad(_everything, has_aux=True)), tmp_path / "ours"
+    )

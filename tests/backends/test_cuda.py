@@ -1,5 +1,7 @@
 """What is particular to the CUDA kernels. They run on a GPU, or on the host with --emulate-cuda."""
 
+import importlib
+
 import catalogue
 import data
 import jax
@@ -12,6 +14,7 @@ from numpy.testing import assert_array_equal
 from oracle import slices
 
 import jaxreduce as jr
+from jaxreduce._families.matmul import blocks
 from jaxreduce._kernels import ffi
 from jaxreduce._kernels.call import Operands
 from jaxreduce._primitives.linear import sum_call
@@ -191,3 +194,92 @@ def test_the_bits_are_those_of_the_cpu(x64, dtype):
 
     for x in (data.normal((2001, 4099), dtype), data.cancelling((2001, 4099), 1, dtype)):
         jax.tree.map(oracle.assert_same_bits, run(x), run(jax.device_put(x, jax.devices("cpu")[0])))
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [
+        ((13_001,), 0),
+        ((3, 4100), 1),
+        ((300, 21), 1),
+        ((700, 3), 0),
+        ((300, 35), 0),
+        ((2, 5, 300), 1),
+    ],
+    ids=str,
+)
+def test_cumsums_by_tiles_and_by_pieces(set_tuning, x64, shape, axis, dtype):
+    """The bounds decide the first, and the second needs fixed point."""
+    for x in (data.normal(shape, dtype), data.cancelling(shape, axis, dtype)):
+        for reverse in (False, True):
+            found = jr.cumsum(np.flip(x, axis) if reverse else x, axis, reverse=reverse)
+            found = slices(np.flip(np.asarray(found), axis) if reverse else np.asarray(found), axis)
+            for at in {0, len(found) // 2, len(found) - 1}:
+                oracle.assert_rounded(found[at], oracle.exact_prefixes(slices(x, axis)[at]))
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(300, 3), (70, 64), (5, 1001), (2, 8191), (22, 21_001)], ids=str)
+def test_the_row_kernel_gives_the_bits_of_three_reads(set_tuning, x64, shape, dtype):
+    """The longest rows do not fit in shared memory. Columns take the general kernels."""
+    x, where = data.normal(shape, dtype) * 9, data.mask(shape)
+    x[1, -1], where[0] = np.nan, False
+    assert "row_softmax" in jax.jit(jr.softmax).lower(x).as_text()
+    for function, mask in ((jr.softmax, None), (jr.softmax, where), (jr.logsumexp, where)):
+        by_columns = function(x.T.copy(), 0, where=None if mask is None else mask.T.copy())
+        oracle.assert_same_bits(function(x, 1, where=mask), by_columns.T)
+    assert_keeps_promise("logsumexp", jr.logsumexp(x[:1], 1), x[:1])
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32])
+def test_products_that_estimates_leave_undecided(set_tuning, monkeypatch, dtype):
+    """Bounds settle the rows that are orthogonal, and fixed point those that cancel."""
+    monkeypatch.setattr(blocks, "LEAST_BLOCK_OUTPUTS", 300)
+    a, b = data.normal((51, 140), dtype), data.normal((140, 47), dtype, 1)
+    a[:9, 70:], b[70:] = -a[:9, :70], b[:70]
+    a[9:11], b[:, 0] = data.cancelling((2, 140), 1, dtype), 1
+    a[11, :70], a[11, 71:], b[70, 5:] = 0, 0, 0
+    lowered = jax.jit(lambda a, b: jr.matmul(a, b)).lower(a, b)
+    assert "while" in lowered.as_text()
+    found = lowered.compile()(a, b)[np.r_[7:13, 49:51]]
+    oracle.assert_rounded(
+        found.ravel(), [oracle.exact_dot(r, c) for r in a[np.r_[7:13, 49:51]] for c in b.T]
+    )
+
+
+@pytest.fixture
+def emulator(request):
+    if not request.config.getoption("--emulate-cuda"):
+        pytest.skip("needs --emulate-cuda")
+    return importlib.import_module("jaxreduce_emulator._cuda")
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32, np.float64])
+def test_bounds_decide_ordinary_cumsums(emulator, x64, dtype):
+    x, before = data.normal(30_000, dtype), emulator.flags_raised()
+    x[20_000] = np.inf
+    jax.block_until_ready([jr.cumsum(x), jr.cumsum(x.reshape(-1, 3), 0), jr.cumsum(x * 0 + 0.1)])
+    assert emulator.flags_raised() == before
+    jax.block_until_ready(jr.cumsum(data.cancelling((999,), 0, dtype)))
+    assert emulator.flags_raised() > before
+
+
+@pytest.mark.parametrize("padding", [(0, 50), (50, 0), (20, 30)], ids=str)
+def test_sorted_ids_with_padding(emulator, padding):
+    ids = np.pad(np.repeat(np.arange(9, dtype=np.int32), 11), padding, constant_values=-1)
+    x = data.normal((len(ids), 1))
+    found = jax.block_until_ready(jr.segment_sum(x, ids, 9, True))
+    assert_keeps_promise("sum", found, oracle.grouped(x, ids, 9))
+    assert emulator.rows_sorted() == (len(ids) if all(padding) else 0)
+
+
+def test_a_card_that_no_kernel_fits_is_told_what_to_rebuild(emulator):
+    with pytest.raises(RuntimeError, match="capability 7.5, and our kernels need 8.0"):
+        emulator.load_on(75)
+    with pytest.raises(RuntimeError, match="capability 12.0, .*built for 90.*CUDAARCHS=120"):
+        emulator.load_on(120)
+    assert emulator.load_on(90) > 150 and emulator.load_on(90) == 0

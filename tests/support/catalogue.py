@@ -12,6 +12,7 @@ import numpy as np
 import oracle
 
 import jaxreduce as jr
+from jaxreduce._kernels import dtypes
 
 NOT_FUNCTIONS = {"Accumulator", "FallbackWarning", "export_checks", "reproducible"}
 WEIGHTS = [2, 0.5, 3, 1]
@@ -79,6 +80,62 @@ def binned(x, axis):
     ids = np.ones(x.shape, np.int32)
     ids[(0,) * axis + (slice(None),) + (0,) * (x.ndim - axis - 1)] = 0
     return (ids.ravel(), x.ravel()), {"length": 2}
+
+
+def trailing(x, axis):
+    return (x, min(x.shape[axis], 3), 1, axis), {}
+
+
+def from_the_end(function):
+    """So that the first output has the whole window."""
+    return lambda x, *options: jnp.flip(function(x, *options), options[-1])
+
+
+def jax_moving(reduction):
+    def move(x, window, min_count, axis):
+        x = jnp.moveaxis(x, axis, 0).astype(dtypes.inexact_of(x.dtype))
+        padded = jnp.concatenate([jnp.full_like(x[: window - 1], np.nan), x])
+        windows = jnp.stack([padded[at : at + len(x)] for at in range(window)])
+        found = jnp.where(jnp.isnan(windows).all(0), np.nan, reduction(windows, 0))
+        return jnp.moveaxis(found, 0, axis)
+
+    return move
+
+
+def variables(x, axis):
+    """The first line along the axis, beside one that does not depend on it."""
+    line = jnp.moveaxis(x, axis, 0).reshape(x.shape[axis], -1)[:, 0]
+    return (line, np.resize(WEIGHTS, len(line)).astype(x.dtype)), {}
+
+
+def of_the_pair(function):
+    return lambda *given: function(*given)[:, ::-1]
+
+
+def covariance(v, other=WEIGHTS):
+    other = other[: len(v)]
+    return mp.fsum((x - mean(v)) * (y - mean(other)) for x, y in zip(v, other, strict=True)) / (
+        len(v) - 1
+    )
+
+
+def weighed_into_bins(x, axis):
+    (ids, terms), _ = binned(x, axis)
+    return (ids.astype(np.float32), 2, (0, 1), terms), {}
+
+
+def at_an_eighth(x, axis):
+    (rows, ids, segments), _ = by_id(x, axis)
+    return (rows, ids, 0.125, segments), {}
+
+
+def jax_segment_quantile(x, ids, q, segments):
+    x = jnp.where(
+        ids[:, None] == np.arange(segments)[:, None, None],
+        x.astype(dtypes.inexact_of(x.dtype)),
+        np.nan,
+    )
+    return jnp.nanquantile(x, q, 1)
 
 
 def mapped(x, axis):
@@ -364,6 +421,33 @@ CASES = [
     real("segment_argmax", None, by_id, rival=jax_segment_position(jax.ops.segment_max)),
     real("segment_logsumexp", logsumexp, by_id, rival=jax_segment_logsumexp),
     real("segment_softmax", softmax, by_id, rival=jax_segment_softmax),
+    real(
+        "segment_median",
+        quantile(0.5),
+        by_id,
+        rival=lambda x, ids, n: jax_segment_quantile(x, ids, 0.5, n),
+    ),
+    real("segment_quantile", quantile(0.125), at_an_eighth, rival=jax_segment_quantile),
+    *(
+        real(
+            f"move_{name}",
+            formula,
+            trailing,
+            rival=jax_moving(getattr(jnp, f"nan{name}")),
+            wrap=from_the_end,
+        )
+        for name, formula in dict(
+            sum=mp.fsum, mean=mean, var=variance, std=std, min=min, max=max
+        ).items()
+    ),
+    Case("cov", covariance, variables, wrap=of_the_pair),
+    Case(
+        "corrcoef",
+        lambda v: covariance(v) / mp.sqrt(covariance(v, v) * covariance(WEIGHTS[: len(v)])),
+        variables,
+        wrap=of_the_pair,
+    ),
+    Case("histogram", mp.fsum, weighed_into_bins),
     Case("take", lambda v: v[1], lambda x, axis: ((x, np.int32([1, 1, -1]), axis), {})),
     Case("broadcast_to", lambda v: v[0], lambda x, axis: ((x, (2, *x.shape)), {})),
     Case("psum", mp.fsum, wrap=as_devices),

@@ -175,6 +175,7 @@ ENTRIES = {
         "matmul", lambda x: jr.einsum("ij,ik->j", x, weights(x), out_sharding=whole(x)), dot
     ),
     "cumsum": Entry("cumsum", lambda x: jr.cumsum(x, 0).max(0), oracle.exact_sum),
+    "move_sum": Entry("move_sum", lambda x: jr.move_sum(x, ROWS, 1, 0).max(0), oracle.exact_sum),
     "quantile": Entry(
         "quantile", lambda x: jr.quantile(x, 0.25, 0), lambda v: oracle.exact_quantile(v, 0.25)
     ),

@@ -1,5 +1,5 @@
-// The boundary to the vector code of softmaxes, cumsums and quantiles. Each table is there
-// once for floats and once for doubles, and `char*` points to those.
+// The boundary to the vector code of softmaxes, cumsums, moving windows and quantiles. Most tables
+// are there once for floats and once for doubles, and `char*` points to those.
 #pragma once
 
 #include "core/sequences.h"
@@ -7,7 +7,8 @@
 
 namespace jaxreduce {
 struct CumsumPieces;
-}
+struct MovingPieces;
+}  // namespace jaxreduce
 
 namespace jaxreduce::cpu {
 
@@ -37,6 +38,24 @@ struct CumsumKernels {
   // Returns whether a prefix was undecided.
   bool (*prefixes)(const CumsumProblem& problem, const CumsumPieces& pieces,
                    SubsequenceRange subsequences, const Staging& staging, char* workspace);
+};
+
+// The most outputs of a piece. A vector of their states should stay in the first-level cache.
+inline constexpr int kMovingSteps = 128;
+
+struct MovingWork {
+  const MovingProblem& problem;
+  const MovingPieces& pieces;
+  char* totals;  // if given, each piece writes its total there, and no outputs
+  const char* cores = nullptr;
+  uint8_t* has_marks = nullptr;  // for each piece
+};
+
+struct MovingKernels {
+  size_t workspace_bytes;  // aligned to 64
+  // Takes up to a vector of pieces.
+  void (*run)(const MovingWork& work, SubsequenceRange pieces, const Staging& staging,
+              char* workspace);
 };
 
 // A key is an integer that is ordered as its element is. The two greatest stand for a NaN that
@@ -70,6 +89,7 @@ struct QuantileKernels {
 struct SequenceKernels {
   const SoftmaxKernels* softmax;
   const CumsumKernels* cumsum;
+  const MovingKernels* moving;
   const QuantileKernels* quantile;
 };
 
@@ -77,7 +97,8 @@ struct SequenceKernels {
 #define JR_DECLARE_SEQUENCE_KERNELS               \
   extern const cpu::SoftmaxKernels kSoftmax[2];   \
   extern const cpu::CumsumKernels kCumsum[2];     \
+  extern const cpu::MovingKernels kMoving;        \
   extern const cpu::QuantileKernels kQuantile[2]; \
-  constexpr cpu::SequenceKernels kSequences{kSoftmax, kCumsum, kQuantile};
+  constexpr cpu::SequenceKernels kSequences{kSoftmax, kCumsum, &kMoving, kQuantile};
 
 }  // namespace jaxreduce::cpu

@@ -11,9 +11,23 @@ namespace {
 // A piece's start costs about as much as 50 steps.
 constexpr int64_t kLeastPieceSteps = 512;
 
-struct alignas(64) CacheLine {
-  char bytes[64];
-};
+// Turns the totals of a sequence's pieces into their starts.
+void chain(const CumsumPieces& pieces, int64_t sequence, const uint32_t* given) {
+  const int words = pieces.layout.words();
+  const int64_t first =
+      sequence + divide(sequence, pieces.inner) * (pieces.count - 1) * pieces.inner;
+  uint32_t sum[RecordLayout{Holds::kSums, true}.words()];
+  for (int i = 0; i < words; ++i) sum[i] = given ? given[sequence * words + i] : 0;
+  for (int64_t piece = 0; piece < pieces.count; ++piece) {
+    uint32_t* const record = pieces.records + (first + piece * pieces.inner) * words;
+    Record<uint32_t>{record, pieces.layout}.add_record(sum);
+    for (int i = 0; i < words; ++i) {
+      const uint32_t before = sum[i];
+      sum[i] = record[i];
+      record[i] = before;
+    }
+  }
+}
 
 }  // namespace
 

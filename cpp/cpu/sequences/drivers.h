@@ -10,6 +10,10 @@ namespace jaxreduce::cpu {
 // Waking a thread takes as long as working on this many elements.
 inline constexpr int64_t kTaskElements = 1 << 16;
 
+struct alignas(64) CacheLine {
+  char bytes[64];
+};
+
 // Each problem of core/records.h and core/sequences.h specialises this, in a file of its own.
 template <class Checked>
 void run(const Checked& problem, const InstructionSet& set, Threads& threads);

@@ -29,6 +29,14 @@ from jaxreduce._primitives.elementwise import keep
 LONGEST_CACHED_ROW = 1 << 17
 
 
+def _suits_row_kernel(platform: str, view: tuple[Any, ...]) -> bool:
+    """On a GPU a row has one block at most, so long ones must be many."""
+    rows, length, inner = view
+    if not ffi.is_static(view) or inner != 1 or not 0 < length <= LONGEST_CACHED_ROW:
+        return False
+    return platform == "cpu" or length <= 8192 or rows * 1024 >= length
+
+
 def _probabilities(
     platform: str, x: Array, peak: Array, size: Array, mask: Array | None, dtype: DType
 ) -> Array:
@@ -135,18 +143,16 @@ class LogSumExp(Operation):
         shape, over = operands.shape(), tuple(order[d] for d in call.axes)
         wanted = [jnp.dtype(result.dtype) for result in shard.signature.results]
         view, peers = as_sequences(shape, call.axes), shard.peers(over)
-        in_rows = (
-            view and ffi.is_static(view) and view[2] == 1 and 0 < view[1] <= LONGEST_CACHED_ROW
-        )
         # A copy of an operand is no larger than the probabilities.
         fits = self.op == "softmax" or all(x.shape == shape for x in operands.present())
-        is_local = shard.platform == "cpu" and not peers and dtypes.is_inexact(operands.x.dtype)
-        if view and in_rows and fits and is_local:
+        is_local = not peers and dtypes.is_inexact(operands.x.dtype)
+        if view and fits and is_local and _suits_row_kernel(shard.platform, view):
             rows = operands.map(lambda x: stretched(x, shape).reshape(view))
             # In the shape of x, a derivative's element-wise code can overwrite the probabilities.
             shapes = [shape] * (self.op == "softmax") + [view[:1]] * len(wanted)
             results = [*zip(shapes, wanted, strict=False)]
-            found = ffi.on_sequences("cpu", "row_softmax", results, [rows.x, rows.mask], op=self.op)
+            given = [rows.x, rows.mask]
+            found = ffi.on_sequences(shard.platform, "row_softmax", results, given, op=self.op)
             return self._results(shard.signature, order, found)
         x, mask = operands.x, shard.without_padding(order, shape, over, operands.mask)
         call = call._replace(devices=peers)

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.interpreters import ad
 
 from jaxreduce._families.matmul import estimates
+from jaxreduce._families.matmul.blocks import in_blocks
 from jaxreduce._families.matmul.phases import by_phases
 from jaxreduce._families.matmul.windows import Window, facing_forward, strided
 from jaxreduce._kernels import dtypes, ffi
@@ -71,8 +72,16 @@ class Matmul(Operation):
         return [lax.complex(*(self._run_real(shard, lhs, jnp.stack(pair)) for pair in pairs))]
 
     def _run_real(self, shard: Shard, lhs: Array, rhs: Array) -> Array:
-        call = functools.partial(self._call, shard)
-        return by_phases(call, *self._facing_forward(shard.signature, lhs, rhs))
+        def run(signature: Signature, *pair: Array) -> Array:
+            call = functools.partial(self._call, shard)
+            return by_phases(call, *self._facing_forward(signature, *pair))
+
+        has_estimates = shard.platform == "cuda" and lhs.dtype.itemsize < 8 and not shard.peers()
+        return (
+            in_blocks(run, shard.signature, lhs, rhs)
+            if has_estimates
+            else run(shard.signature, lhs, rhs)
+        )
 
     @staticmethod
     def _call(

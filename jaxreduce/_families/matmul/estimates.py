@@ -93,6 +93,14 @@ def _measures(x: Array, labels: Labels, kept: Labels) -> tuple[Array, Array]:
     return spread_to(norm, own, kept, tuple(shape)), spread_to(common_unit, own, kept, tuple(shape))
 
 
+def _overlap(lhs: Array, left: Labels, rhs: Array, right: Labels, kept: Labels) -> Array:
+    """Whether any product is not 0. No bound tells 0 from the least float, and sparse operands give
+    many zeros. This product is in half precision, so it costs little beside the estimate.
+    """
+    a, b = ((x != 0).astype(jnp.bfloat16) for x in (lhs, rhs))
+    return jnp.einsum(a, left, b, right, kept, preferred_element_type=np.float32) > 0
+
+
 def estimate(operands: Strided, sizes: Mapping[int, Any], result: Result) -> list[Array]:
     """Estimates of sums of products of floats, and their radii. It is empty if there are none."""
     summed = {*operands.in_lhs, *operands.rhs_labels} - set(result.labels)
@@ -106,7 +114,7 @@ def estimate(operands: Strided, sizes: Mapping[int, Any], result: Result) -> lis
     kept = _kept(operands, result)
     with jax.enable_x64(True):
         operands = operands._replace(lhs=as_doubles(operands.lhs), rhs=as_doubles(operands.rhs))
-        values, norms, common_units = [], [], []
+        values, norms, common_units, overlaps = [], [], [], []
         for lhs, left, rhs, right in operands.slices(sizes):
             value, depth = _in_blocks(lhs, left, rhs, right, kept)
             (a, a_common_unit), (b, b_common_unit) = (
@@ -116,13 +124,13 @@ def estimate(operands: Strided, sizes: Mapping[int, Any], result: Result) -> lis
             values.append(value)
             norms.append(a * b)
             common_units.append(a_common_unit * b_common_unit)
-        value, norm, common_unit = (
-            _combined(parts, combine, operands, sizes, kept, result)
-            for parts, combine in ((values, lax.add), (norms, lax.add), (common_units, lax.min))
+            overlaps.append(_overlap(lhs, left, rhs, right, kept))
+        ways = (values, lax.add), (norms, lax.add), (common_units, lax.min), (overlaps, lax.max)
+        value, norm, common_unit, overlap = (
+            _combined(parts, combine, operands, sizes, kept, result) for parts, combine in ways
         )
         # This holds in any rounding mode. The margin covers the errors of the norms.
         steps = jnp.asarray(depth + len(values) + 2).astype(np.float64)
-        return [
-            value,
-            jnp.where(norm < common_unit * 2.0**52, 0.0, norm * (steps * (2.0**-52 + 2.0**-60))),
-        ]
+        is_exact = (norm < common_unit * 2.0**52) | ~overlap
+        radius = jnp.where(is_exact, 0.0, norm * (steps * (2.0**-52 + 2.0**-60)))
+        return [jnp.where(value == 0, 0.0, value), radius]

@@ -18,7 +18,13 @@
 #define __shared__ static thread_local
 
 using cudaStream_t = int32_t;
-enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
+enum cudaError_t {
+  cudaSuccess,
+  cudaErrorInvalidConfiguration,
+  cudaErrorInvalidDeviceFunction,
+  cudaErrorNoKernelImageForDevice,
+  cudaErrorUnsupportedPtxVersion
+};
 inline const char* cudaGetErrorString(cudaError_t) { return "invalid configuration"; }
 
 #define CUDART_VERSION 0
@@ -26,6 +32,29 @@ inline cudaError_t cudaDriverGetVersion(int* version) {
   *version = CUDART_VERSION;
   return cudaSuccess;
 }
+
+// Each compute capability stands for a device, and the kernels fit only this one.
+#define JR_ARCHITECTURES "90"
+inline int emulated_capability = 90, loaded_kernels = 0;
+enum { cudaDevAttrComputeCapabilityMajor, cudaDevAttrComputeCapabilityMinor };
+enum { cudaFuncAttributeMaxDynamicSharedMemorySize };
+struct cudaFuncAttributes {};
+inline int rows_sorted = 0;  // by the last sort of a range
+
+inline cudaError_t cudaGetDevice(int* device) { return *device = emulated_capability, cudaSuccess; }
+inline cudaError_t cudaDeviceGetAttribute(int* value, int minor, int device) {
+  return *value = minor ? device % 10 : device / 10, cudaSuccess;
+}
+inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void*) {
+  return ++loaded_kernels,
+         emulated_capability == 90 ? cudaSuccess : cudaErrorNoKernelImageForDevice;
+}
+inline cudaError_t cudaFuncSetAttribute(const void*, int, int) { return cudaSuccess; }
+inline cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
+inline cudaError_t cudaMalloc(char** memory, size_t bytes) {
+  return *memory = new char[bytes], cudaSuccess;
+}
+inline void cudaFree(char* memory) { delete[] memory; }
 
 struct alignas(16) uint4 {
   uint32_t x, y, z, w;
@@ -36,6 +65,10 @@ struct dim3 {
   unsigned x, y;
 };
 extern thread_local dim3 threadIdx, blockIdx, gridDim;
+
+// It has the size that the launch asked for.
+inline thread_local std::vector<uint4> launched_with;
+inline uint4* dynamic_shared() { return launched_with.data(); }
 
 void expect(bool condition, const char* fault);
 
@@ -59,7 +92,8 @@ T __ldg(const T* from) {
 inline int __popc(uint32_t x) { return std::popcount(x); }
 inline int __clz(uint32_t x) { return std::countl_zero(x); }
 inline uint32_t atomicAdd(uint32_t* to, uint32_t x) { return std::exchange(*to, *to + x); }
-inline void atomicMax(uint32_t* to, uint32_t x) { *to = std::max(*to, x); }
+inline int flags_raised = 0;
+inline void atomicMax(uint32_t* to, uint32_t x) { *to = std::max(*to, x), ++flags_raised; }
 
 float __fadd_ru(float a, float b);
 double __dadd_ru(double a, double b);
@@ -74,6 +108,7 @@ uint32_t __shfl_xor_sync(uint32_t mask, uint32_t word, int lanes);
 struct cudaLaunchConfig_t {
   dim3 gridDim;
   int blockDim;
+  size_t dynamicSmemBytes;
   cudaStream_t stream;
 };
 
@@ -100,5 +135,6 @@ template <class Kernel, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, Kernel kernel,
                                const Arguments&... arguments) {
   find_readable(arguments...);
+  launched_with = std::vector<uint4>(config->dynamicSmemBytes / sizeof(uint4));
   return run_grid(*config, [&] { kernel(arguments...); });
 }

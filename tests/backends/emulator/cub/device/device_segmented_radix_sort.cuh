@@ -11,6 +11,7 @@ struct DeviceSegmentedRadixSort {
                                DoubleBuffer<T>& values, int, int segments, const T* begin,
                                const T* end, int begin_bit, int end_bit, cudaStream_t stream) {
     expect(segments == 1 && *begin == 0, "this sort takes one segment, from 0 on");
+    rows_sorted = *end;
     return DeviceRadixSort::SortPairs(scratch, bytes, keys, values, *end, begin_bit, end_bit,
                                       stream);
   }
