@@ -1,4 +1,4 @@
-"""Draws the error of float32 sums against length and condition number, and their speed."""
+"""Draws the README's picture: the error of float32 sums against their speed."""
 
 import argparse
 import math
@@ -10,89 +10,75 @@ import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 from harness import HAS_TORCH, Contest, best_times, jitted, with_torch
-from reductions import LAYOUTS, normal, place
-from tqdm import tqdm
+from matplotlib.lines import Line2D
+from reductions import normal, place
 
 import jaxreduce as jr
 
-ROWS = 32
-IN_JAX: dict[str, Callable[..., jax.Array]] = {
-    "jaxreduce": jr.sum,
-    "jaxreduce, exact=False": lambda x, axis: jr.sum(x, axis, exact=False),
-    "jax.numpy": jnp.sum,
+COLOURS = {"jaxreduce": "C3", "jax.numpy": "C0", "NumPy": "C2", "PyTorch": "C1"}
+LAYOUTS = {
+    "full": ("the whole array", "o"),
+    "rows4096": ("rows of 4096", "s"),
+    "rows8": ("rows of 8", "D"),
+    "cols4096": ("4096 columns", "^"),
+    "cols3": ("3 columns", "v"),
 }
+SAMPLED = 1000
 
 
-def row_sums(x: np.ndarray) -> dict[str, Any]:
-    sums = {name: function(x, 1) for name, function in IN_JAX.items()} | {"NumPy": x.sum(1)}
-    if HAS_TORCH:
-        import torch
-
-        sums["PyTorch"] = torch.from_numpy(x).sum(1)
-    return sums
-
-
-def worst_errors(x: np.ndarray) -> dict[str, float]:
-    """In ulps. math.fsum is exact to a double's precision."""
-    true = np.array([math.fsum(row.tolist()) for row in x])
-    ulp = np.spacing(np.abs(true).astype(np.float32))
-    return {
-        name: (np.abs(np.asarray(s, float) - true) / ulp).max() for name, s in row_sums(x).items()
-    }
-
-
-def with_condition(number: float, rng: np.random.Generator) -> np.ndarray:
-    """Rows whose sum of magnitudes is about `number` times their sum."""
-    large, small = rng.standard_normal((2, ROWS, 4096), np.float32)
-    terms = np.concatenate([large, -large, np.abs(small) * np.float32(2 / number)], 1)
-    return rng.permuted(terms, axis=1)
-
-
-def speeds(layout: str, size: int) -> dict[str, float]:
-    shape, axis = place(layout, size, np.float32)
-    x = normal(shape, np.float32, 1)
+def contenders(x: jax.Array, axis: int) -> dict[str, Callable[[], Any]]:
     host = np.asarray(x)
-    contenders = {name: jitted(lambda x, f=f: f(x, axis), x) for name, f in IN_JAX.items()}
-    contenders["NumPy"] = lambda: host.sum(axis)
-    if HAS_TORCH:
-        contenders["PyTorch"] = with_torch(lambda _, tensor: tensor.sum(axis), x)
-    times = best_times(layout, Contest(x.nbytes, contenders, host.sum(axis, np.float64), 1e-6), 5)
-    return {name: x.nbytes / seconds / 1e9 for name, seconds in times.items()}
+    found = {
+        "jaxreduce": jitted(lambda x: jr.sum(x, axis), x),
+        "jax.numpy": jitted(lambda x: jnp.sum(x, axis), x),
+        "NumPy": lambda: host.sum(axis),
+    }
+    return found | ({"PyTorch": with_torch(lambda _, t: t.sum(axis), x)} if HAS_TORCH else {})
+
+
+def points(layout: str, size: int) -> dict[str, tuple[float, float]]:
+    """GB/s, and the worst error in ulps. math.fsum is exact to a double's precision."""
+    shape, axis = place(layout, size, np.float32)
+    x = normal(shape, np.float32)
+    lines = np.moveaxis(np.asarray(x), axis, -1).reshape(-1, shape[axis])[:SAMPLED]
+    true = np.array([math.fsum(memoryview(line.astype(float))) for line in lines])
+    ulp, ways = np.spacing(abs(true).astype(np.float32)), contenders(x, axis)
+    seconds = best_times(layout, Contest(x.nbytes, ways, None, 0), 15)
+    return {
+        name: (
+            x.nbytes / seconds[name] / 1e9,
+            (abs(np.asarray(way(), float).ravel()[:SAMPLED] - true) / ulp).max(),
+        )
+        for name, way in ways.items()
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("picture", nargs="?", default="docs/accuracy.png")
-    parser.add_argument("--mib", type=int, default=256, help="size of the input for the speeds")
+    parser.add_argument("--mib", type=int, default=256, help="size of the input")
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
-    rng = np.random.default_rng(0)
 
-    figure, (by_length, by_condition, by_layout) = plt.subplots(
-        1, 3, figsize=(13, 3.8), layout="constrained"
+    figure, plot = plt.subplots(figsize=(8, 4.2), layout="constrained")
+    for layout, (_, marker) in LAYOUTS.items():
+        for name, (speed, error) in points(layout, options.mib << 20).items():
+            print(f"{layout:9} {name:10} {speed:5.1f} GB/s {error:10.2f} ulps")
+            plot.scatter(speed, error, 60, COLOURS[name], marker)
+    plot.axhspan(1e-9, 0.5, color="0.93", zorder=0)
+    plot.text(0.01, 0.02, "correctly rounded", transform=plot.transAxes, color="0.4")
+    plot.set(
+        title=f"Sums of {options.mib} MiB of normally distributed float32",
+        xlabel="speed (GB/s)",
+        ylabel="worst error (ulps)",
+        yscale="log",
+        xlim=(0, None),
+        ylim=(0.01, None),
     )
-    lengths, conditions = 4 ** np.arange(2, 11), 10.0 ** np.arange(1, 13)
-    for plot, label, points, make in (
-        (
-            by_length,
-            "length (normal values)",
-            lengths,
-            lambda n: rng.standard_normal((ROWS, n), np.float32),
-        ),
-        (by_condition, "condition number", conditions, lambda c: with_condition(c, rng)),
-    ):
-        errors = [worst_errors(make(point)) for point in tqdm(points, label, leave=False)]
-        for name in errors[0]:
-            plot.loglog(points, [error[name] for error in errors], marker=".", label=name)
-        plot.set(xlabel=label, ylabel=f"worst error of {ROWS} sums (ulp)")
-    by_condition.legend()
-
-    found = [speeds(layout, options.mib << 20) for layout in tqdm(LAYOUTS, "speed", leave=False)]
-    for i, name in enumerate(found[0]):
-        by_layout.bar(np.arange(len(found)) + (i - 2) / 6, [cell[name] for cell in found], 1 / 6)
-    by_layout.set_xticks(range(len(found)), LAYOUTS, rotation=30)
-    by_layout.set(ylabel=f"GB/s on {options.mib} MiB")
-    figure.savefig(options.picture, dpi=90)
+    keys = [Line2D([], [], color=colour, lw=6, label=name) for name, colour in COLOURS.items()]
+    keys += [Line2D([], [], color="0.4", marker=m, lw=0, label=t) for t, m in LAYOUTS.values()]
+    figure.legend(handles=keys, loc="outside right center", frameon=False)
+    figure.savefig(options.picture, dpi=100)
 
 
 if __name__ == "__main__":

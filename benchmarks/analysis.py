@@ -31,7 +31,7 @@ def cumsum(size: int, peers: bool) -> Iterator[Cell]:
         return Contest(x.nbytes, contenders, np.cumsum(host, axis, np.float64), 1e-7)
 
     for layout in list(LAYOUTS)[:-1]:
-        yield f"cumsum of {layout}", functools.partial(prepare, layout)
+        yield f"cumsum {layout}", functools.partial(prepare, layout)
 
 
 def quantiles(size: int, peers: bool) -> Iterator[Cell]:

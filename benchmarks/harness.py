@@ -81,14 +81,25 @@ def reads(*arrays: jax.Array) -> dict[str, Callable[[], Any]]:
 
 def jitted(function: Callable[..., Any], *arguments: Any, **options: Any) -> Callable[[], Any]:
     compiled = jax.jit(function, **options)
+    if ON_GPU:  # calls queue up, so that the clock measures the card and not the dispatch
+        return lambda: compiled(*arguments)
     return lambda: jax.block_until_ready(compiled(*arguments))
 
 
-def with_torch(function: Callable[..., Any], x: jax.Array) -> Callable[[], Any]:
+def with_torch(function: Callable[..., Any], *arrays: jax.Array) -> Callable[[], Any]:
     import torch
 
-    tensor = torch.from_dlpack(x)
-    return lambda: (function(torch, tensor), ON_GPU and torch.cuda.synchronize())
+    return functools.partial(function, torch, *map(torch.from_dlpack, arrays))
+
+
+def _repeated(contender: Callable[[], Any], count: int) -> None:
+    for _ in range(count - 1):
+        contender()
+    last = contender()
+    if ON_GPU:
+        jax.block_until_ready(last)
+        if error := _library("read.cu").synchronize():
+            raise RuntimeError(f"CUDA error {error}")
 
 
 def _check(label: str, actual: Any, contest: Contest) -> None:
@@ -108,13 +119,13 @@ def best_times(label: str, contest: Contest, rounds: int) -> dict[str, float]:
     _check(label, next(iter(contest.contenders.values()))(), contest)
     best = dict.fromkeys(contest.contenders, math.inf)
     repeats = max(1, min(200, (8 << 20) // contest.size)) if contest.size else 1
+    repeats = max(repeats, 10 * ON_GPU)
     for turn in range(rounds + 1):
         for name, contender in contest.contenders.items():
-            if turn > 2 and best[name] > 0.15:
+            if turn > 2 and best[name] * repeats > 0.15:
                 continue  # slow enough for noise not to matter
             start = time.perf_counter()
-            for _ in range(repeats):
-                contender()
+            _repeated(contender, repeats)
             best[name] = min(best[name], (time.perf_counter() - start) / repeats)
             if name == "torch":
                 time.sleep(0.01)  # its threads spin for a while

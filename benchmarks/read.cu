@@ -21,7 +21,7 @@ __global__ void read_kernel(const uint4* data, int64_t packets) {
 
 extern "C" uint64_t plain_read(const char* data, int64_t bytes, int) {
   read_kernel<<<4096, 256>>>(reinterpret_cast<const uint4*>(data), bytes / sizeof(uint4));
-  return cudaDeviceSynchronize();
+  return cudaGetLastError();
 }
 
 extern "C" uint64_t cub_sum(const char* data, int64_t bytes, int) {
@@ -31,5 +31,7 @@ extern "C" uint64_t cub_sum(const char* data, int64_t bytes, int) {
   size_t available = kScratch;
   cub::DeviceReduce::Sum(scratch, available, reinterpret_cast<const float*>(data),
                          reinterpret_cast<float*>(scratch + kScratch), bytes / sizeof(float));
-  return cudaDeviceSynchronize();
+  return cudaGetLastError();
 }
+
+extern "C" int synchronize() { return cudaDeviceSynchronize(); }

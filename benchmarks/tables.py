@@ -1,4 +1,4 @@
-"""Turns timings into Markdown tables, and puts those into docs/performance.md."""
+"""Turns timings into Markdown, and puts that into results.md and docs/performance.md."""
 
 import re
 import statistics
@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+RESULTS = Path(__file__).with_name("results.md")
 MANUAL = Path(__file__).parents[1] / "docs" / "performance.md"
-MOST_ROWS = 16
+MOST_ROWS = 120
 
 
 class Timing(NamedTuple):
@@ -16,61 +17,76 @@ class Timing(NamedTuple):
     seconds: float
     ratios: dict[str, float]  # our speed as a multiple of each other contender's
 
+    @property
+    def first_ratio(self) -> float:
+        return next(iter(self.ratios.values()))
 
-def _figure(x: float) -> str:
+    def __str__(self) -> str:
+        ratios = ", ".join(f"{figure(ratio)} × {name}" for name, ratio in self.ratios.items())
+        return f"{self.label}: {self.seconds * 1e3:.3g} ms, {ratios}"
+
+
+def figure(x: float) -> str:
     """Single ratios move by a tenth from run to run, so more digits would be noise."""
-    return f"{x:.0f}" if x >= 9.95 else f"{x:.1f}" if x >= 0.095 else f"{x:.1g}"
+    return f"{x:.0f}" if x >= 9.95 else f"{x:.1f}" if x >= 0.195 else f"{x:.2f}"
 
 
-def _markdown(rows: Sequence[Sequence[str]]) -> str:
-    return "".join(
-        f"| {' | '.join(row)} |\n" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:])
-    )
+def markdown(rows: Sequence[Sequence[object]]) -> str:
+    lines = rows[0], ["---"] * len(rows[0]), *rows[1:]
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
 
-def in_full(title: str, timings: Sequence[Timing]) -> str:
+def average_and_worst(timings: Sequence[Timing]) -> tuple[str, str]:
+    ratios = [timing.first_ratio for timing in timings]
+    return figure(statistics.geometric_mean(ratios)), figure(min(ratios))
+
+
+def in_full(timings: Sequence[Timing]) -> str:
     rivals = list(dict.fromkeys(name for timing in timings for name in timing.ratios))
-    has_rates = all(timing.size for timing in timings)
-    rows = [[title, *["GB/s"] * has_rates, *(f"× {name}" for name in rivals)]]
+    slow = sum(timing.first_ratio < 0.8 for timing in timings)
+    totals = [
+        ["against", "cells", "geometric mean", "worst", "cells under 0.8"],
+        [next(iter(timings[0].ratios)), len(timings), *average_and_worst(timings), slow],
+    ]
+    has_rates, heading = all(timing.size for timing in timings), "cell"
+    if len(timings) > MOST_ROWS:
+        heading = f"the slowest {MOST_ROWS} cells"
+        timings = sorted(timings, key=lambda timing: timing.first_ratio)[:MOST_ROWS]
+    rows = [[heading, *["GB/s"] * has_rates, *(f"× {name}" for name in rivals)]]
     for label, size, seconds, ratios in timings:
-        rates = [_figure(size / seconds / 1e9)] if has_rates else []
-        columns = [_figure(ratios[name]) if name in ratios else "" for name in rivals]
+        rates = [figure(size / seconds / 1e9)] if has_rates else []
+        columns = [figure(ratios[name]) if name in ratios else "" for name in rivals]
         rows.append([label, *rates, *columns])
-    return _markdown(rows)
+    return f"{markdown(totals)}\n{markdown(rows)}"
 
 
-def _first_ratio(timing: Timing) -> float:
-    return next(iter(timing.ratios.values()))
+def _core_grid(timings: Sequence[Timing]) -> str:
+    cells = {tuple(timing.label.split()[1:]): timing.ratios for timing in timings}
+    names, layouts = (list(dict.fromkeys(key[i] for key in cells)) for i in (0, 1))
+
+    def row(name: str, rival: str, title: str) -> list[str]:
+        ratios = (figure(cells[name, layout][rival]) for layout in layouts)
+        return [f"`{name}`", title, *ratios]
+
+    rivals = {"jax": "jax.numpy", "torch": "PyTorch", "numpy": "NumPy"}
+    rows = [row(name, *rival) for rival in rivals.items() for name in names]
+    return markdown([["function", "against", *layouts], *rows])
 
 
-def summary(timings: Sequence[Timing]) -> str:
-    ratios = [_first_ratio(timing) for timing in timings]
-    mean, least = _figure(statistics.geometric_mean(ratios)), _figure(min(ratios))
-    slow, slower = (sum(ratio < limit for ratio in ratios) for limit in (0.8, 0.5))
-    losses = f" {slow} are under 0.8, and {slower} under 0.5." if slow else ""
-    return f"The geometric mean of all {len(ratios)} is {mean}, and the least is {least}.{losses}\n"
+def record_section(suite: str, text: str) -> None:
+    sections = re.split(r"(?m)^(?=## )", RESULTS.read_text())
+    by_title = {section.partition("\n")[0]: section for section in sections}
+    by_title[f"## {suite}"] = f"## {suite}\n\n{text}"
+    RESULTS.write_text("\n".join(section.strip() + "\n" for section in by_title.values()))
 
 
-def in_brief(title: str, timings: Sequence[Timing]) -> str:
-    """A grid if the labels' last words repeat, and otherwise the slowest cases."""
-    cells = {tuple(t.label.rsplit(" ", 1)): _first_ratio(t) for t in timings if " " in t.label}
-    names, columns = (list(dict.fromkeys(key[i] for key in cells)) for i in (0, 1))
-    if (
-        len(cells) == len(timings)
-        and len(columns) <= 8
-        and len(names) * len(columns) < 1.3 * len(cells)
-    ):
-        rows = [
-            [name, *(_figure(cells[name, c]) if (name, c) in cells else "" for c in columns)]
-            for name in names
-        ]
-        return _markdown([[f"{title}, × {next(iter(timings[0].ratios))}", *columns], *rows])
-    if len(timings) <= MOST_ROWS:
-        return in_full(title, timings)
-    return in_full(f"{title}: the slowest", sorted(timings, key=_first_ratio)[:MOST_ROWS])
-
-
-def update_manual(suite: str, text: str) -> None:
-    """Replaces what stands between the suite's two comments, if the manual has them."""
-    pattern = rf"(?s)(?<=<!-- {suite} -->\n).*?(?=<!-- end -->)"
-    MANUAL.write_text(re.sub(pattern, lambda _: text, MANUAL.read_text(), count=1))
+def record(suite: str, conditions: str, timings: Sequence[Timing]) -> None:
+    """The manual gets the last two cells of the suite's row, and the table of `core`."""
+    record_section(suite, f"{conditions}\n\n{in_full(timings)}")
+    row = rf"(?m)^(\| `{suite}` \|.*\|)[^|]*\|[^|]*\|$"
+    manual = re.sub(
+        row, r"\1 {} | {} |".format(*average_and_worst(timings)), MANUAL.read_text(), count=1
+    )
+    if suite == "core":
+        manual = re.sub(r"(?s)(?<=<!-- core -->\n).*(?=<!-- end -->)", _core_grid(timings), manual)
+    MANUAL.write_text(manual)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from tables import update_manual
+from tables import markdown, record_section
 
 import jaxreduce as jr
 
@@ -33,12 +33,11 @@ def received(call: Callable[..., jax.Array], devices: int) -> int:
 
 def main() -> None:
     jax.config.update("jax_num_cpu_devices", max(COUNTS))
-    rows = [["KiB received, for so many devices", *COUNTS], ["---"] * (1 + len(COUNTS))]
+    rows = [["KiB received, for so many devices", *COUNTS]]
     rows += [[label, *(received(call, n) >> 10 for n in COUNTS)] for label, call in CALLS.items()]
-    table = "".join(f"| {' | '.join(map(str, row))} |\n" for row in rows)
-    print(table)
-    if "--update-manual" in sys.argv:
-        update_manual("traffic", table)
+    print(markdown(rows))
+    if "--record" in sys.argv:
+        record_section("traffic", f"Read from the compiled programs.\n\n{markdown(rows)}")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ namespace {
 
 // A thread has so many neighbouring steps of one sequence.
 constexpr int kStepBits = 4, kSteps = 1 << kStepBits, kTile = kThreads * kSteps;
+constexpr int kAnyBits = -1;
 constexpr int64_t kWantedBlocks = 1056;  // two waves of four on 132 multiprocessors
 constexpr int64_t kEnoughBlocks = 264;   // with fewer, pieces are worth their second read
 constexpr int64_t kWantedSubsequences = 1 << 16, kLeastPieceSteps = 64;
@@ -53,11 +54,12 @@ struct Tiling {
   JR_INLINE int inner_of(int slot) const { return slot & ((1 << inner_bits) - 1); }
   JR_INLINE int step_of(int slot) const { return slot >> inner_bits & (tile_steps() - 1); }
   JR_INLINE int outer_of(int slot) const { return slot >> (inner_bits + kStepBits + group_bits); }
-  // In shared memory, where the gaps keep the threads of a warp in different banks.
-  JR_INLINE int padded(int slot) const {
-    return slot + (slot >> (kStepBits + inner_bits) << inner_bits);
-  }
 };
+
+// A slot's place in shared memory, where the gaps keep the threads of a warp in different banks.
+JR_INLINE int padded(int slot, int inner_bits) {
+  return slot + (slot >> (kStepBits + inner_bits) << inner_bits);
+}
 
 Tiling tiling_for(const CumsumProblem& problem, std::span<char> scratch) {
   const Sequences& x = problem.x;
@@ -84,15 +86,20 @@ Tiling tiling_for(const CumsumProblem& problem, std::span<char> scratch) {
 
 // The tiles of one block, between memory and shared memory, with neighbouring threads on
 // neighbouring elements.
-template <class T>
+template <class T, int kInnerBits>
 class TileMover {
  public:
   __device__ __forceinline__ TileMover(const CumsumProblem& problem, const Tiling& tiling,
                                        int64_t outer, int64_t column, T* tile)
-      : problem_(problem), tiling_(tiling), tile_(tile + tiling.padded(threadIdx.x)) {
+      : problem_(problem), tiling_(tiling), tile_(tile + padded(threadIdx.x, inner_bits(tiling))) {
     outer += tiling.outer_of(threadIdx.x), column += tiling.inner_of(threadIdx.x);
     origin_ = outer * problem.x.length * problem.x.inner + column;
     outers_ = column < problem.x.inner ? lesser_of(problem.x.outer - outer, int64_t{kTile}) : 0;
+  }
+
+  // If it is known when compiling, the places in shared memory are too.
+  __device__ __forceinline__ static int inner_bits(const Tiling& tiling) {
+    return kInnerBits == kAnyBits ? tiling.inner_bits : kInnerBits;
   }
 
   __device__ __forceinline__ void load(int64_t first) const {
@@ -117,7 +124,9 @@ class TileMover {
   }
 
  private:
-  __device__ __forceinline__ T& shared(int k) const { return tile_[tiling_.padded(k * kThreads)]; }
+  __device__ __forceinline__ T& shared(int k) const {
+    return tile_[padded(k * kThreads, inner_bits(tiling_))];
+  }
 
   template <class Stored, class Visit>
   __device__ __forceinline__ void for_each(Stored* data, int64_t first, Visit visit) const {
@@ -210,7 +219,7 @@ __device__ __attribute__((noinline)) Sum given_start(const CumsumProblem& proble
   return {head, tail, error, special};
 }
 
-template <class T, bool kTotals>
+template <class T, int kInnerBits, bool kTotals>
 __global__ void __launch_bounds__(kThreads, 3)
     scan_tiles(const __grid_constant__ CumsumProblem problem,
                const __grid_constant__ Tiling tiling) {
@@ -221,7 +230,9 @@ __global__ void __launch_bounds__(kThreads, 3)
   const int slot = (threadIdx.x - column) * kSteps + column;
   const int group = tiling.step_of(slot) / kSteps, lane_bits = tiling.lane_bits();
   const int lane = tiling.outer_of(slot) << tiling.inner_bits | column;
-  const Steps<T> own{tile + tiling.padded(slot), 1 << tiling.inner_bits};
+  using Mover = TileMover<T, kInnerBits>;
+  const int inner_bits = Mover::inner_bits(tiling);
+  const Steps<T> own{tile + padded(slot, inner_bits), 1 << inner_bits};
   const auto sum_of = [&](int g) JR_LAMBDA -> Sum& { return sums[g << lane_bits | lane]; };
   const auto scan_groups = [&](const Sum& sum) JR_LAMBDA {
     sum_of(group) = sum;
@@ -233,7 +244,7 @@ __global__ void __launch_bounds__(kThreads, 3)
   for (int64_t line = blockIdx.x; line < tiling.lines; line += gridDim.x) {
     const int64_t band = divide(line, tiling.across), first_outer = band * tiling.outer_of(kTile);
     const int64_t first_column = (line - band * tiling.across) << tiling.inner_bits;
-    const TileMover<T> mover(problem, tiling, first_outer, first_column, tile);
+    const Mover mover(problem, tiling, first_outer, first_column, tile);
     const int64_t outer = first_outer + tiling.outer_of(slot);
     const int64_t sequence = outer * x.inner + first_column + column;
     const bool exists = outer < x.outer && first_column + column < x.inner;
@@ -272,6 +283,14 @@ __global__ void __launch_bounds__(kThreads, 3)
         tiling.totals[blockIdx.y * x.count() + sequence] = sum_of(group);
     }
   }
+}
+
+template <class T, int kInnerBits>
+void run_tiles(const CumsumProblem& problem, const Tiling& tiling, cudaStream_t stream) {
+  const unsigned lines = std::min<int64_t>(tiling.lines, 1 << 20), pieces = tiling.pieces;
+  if (pieces > 1)
+    launch_grid<scan_tiles<T, kInnerBits, true>>({{lines, pieces - 1}}, stream, problem, tiling);
+  launch_grid<scan_tiles<T, kInnerBits, false>>({{lines, pieces}}, stream, problem, tiling);
 }
 
 // The slow path. A thread has a piece of a sequence, and `wanted` is null or the flag.
@@ -351,10 +370,13 @@ void run_as(const CumsumProblem& problem, std::span<char> scratch, cudaStream_t 
   if (undecided) {
     Tiling tiling = tiling_for(problem, scratch);
     tiling.undecided = undecided;
-    const unsigned lines = std::min<int64_t>(tiling.lines, 1 << 20), pieces = tiling.pieces;
-    if (pieces > 1)
-      launch_grid<scan_tiles<T, true>>({{lines, pieces - 1}}, stream, problem, tiling);
-    launch_grid<scan_tiles<T, false>>({{lines, pieces}}, stream, problem, tiling);
+    if (sizeof(T) == 4 && tiling.inner_bits == 0) {
+      run_tiles<float, 0>(problem, tiling, stream);
+    } else if (sizeof(T) == 4 && tiling.inner_bits == kWarpBits) {
+      run_tiles<float, kWarpBits>(problem, tiling, stream);
+    } else {
+      run_tiles<T, kAnyBits>(problem, tiling, stream);
+    }
   }
   const int64_t record_bytes = 4 * RecordLayout{Holds::kSums, problem.x.wide()}.words();
   const int64_t room = undecided ? scratch.size() / record_bytes : 0;

@@ -146,13 +146,6 @@ class RowShare {
   int begin_, end_;  // of the row, from there
 };
 
-// Afterwards every member has the state of the whole team.
-template <class R>
-__device__ __forceinline__ void merge_all(typename R::State& state, int team_bits) {
-  JR_UNROLL_IF(false)
-  for (int bit = 0; bit < team_bits; ++bit) R::merge(state, from_partner(state, bit));
-}
-
 template <class T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     softmax_rows(const __grid_constant__ SoftmaxProblem problem,
@@ -171,7 +164,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
       share.load_and_keep(batch, terms);
       TopTwo<T>::fold(top, ArrayBlock<T>(terms, kBatch), {});
     }
-    merge_all<TopTwo<T>>(top, plan.team_bits);
+    JR_UNROLL_IF(false)
+    for (int bit = 0; bit < plan.team_bits; ++bit) TopTwo<T>::merge(top, from_partner(top, bit));
 
     typename Sum::State sum = Sum::identity();
     JR_UNROLL_IF(false)
@@ -179,10 +173,19 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
       share.load_again(batch, terms);
       Sum::fold(sum, ArrayBlock<T>(terms, kBatch, top.runner_up), {});
     }
-    merge_all<Sum>(sum, plan.team_bits);
+    JR_UNROLL_IF(false)
+    for (int bit = 0; bit < plan.team_bits; ++bit) {
+      typename Sum::State other = sum;
+      JR_UNROLL
+      for (uint64_t& digit : other.digits) digit = from_partner(digit, bit);
+      Sum::merge(sum, other);
+    }
+    sum.peak = top.peak, sum.runner_up = top.runner_up;  // so the folds need not find them again
 
+    const bool leads = row < problem.x.outer && (threadIdx.x & ((1 << plan.team_bits) - 1)) == 0;
+    if (!leads && !problem.probabilities.data) continue;
     const Finished<T, 4> parts = Sum::finish(sum, problem.options, 1);
-    if (row < problem.x.outer && (threadIdx.x & ((1 << plan.team_bits) - 1)) == 0) {
+    if (leads) {
       JR_UNROLL
       for (int k = 0; k < SoftmaxProblem::kParts; ++k) {
         if (k < problem.part_count)

@@ -10,6 +10,24 @@
 
 namespace jaxreduce::inline JR_TARGET {
 
+// As greater_of and lesser_of, if `b` is a number and the sign of a zero does not matter. A GPU
+// then needs one instruction, and not two.
+template <class V>
+JR_INLINE V above(V a, V b) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(V) == 4) return fmaxf(a, b);
+#endif
+  return greater_of(a, b);
+}
+
+template <class V>
+JR_INLINE V below(V a, V b) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(V) == 4) return fminf(a, b);
+#endif
+  return lesser_of(a, b);
+}
+
 // The runner-up equals the peak if that stands twice, and is NaN if any term is.
 template <class T>
 struct TopTwo : Reducer<T> {
@@ -27,13 +45,13 @@ struct TopTwo : Reducer<T> {
 
   template <class Block>
   JR_INLINE static void fold(State& state, const Block& block, const Options&) {
-    V nan(0);
+    MaskOf<T> has_nan = is_nan(state.runner_up);
     block.for_each([&](int i) JR_LAMBDA {
       const V x = block.get(i, -Float<T>::kInfinity);
-      nan = select(is_nan(x), x, nan);
-      state = {greater_of(x, state.peak), greater_of(lesser_of(x, state.peak), state.runner_up)};
+      has_nan = has_nan | is_nan(x);
+      state = {above(x, state.peak), above(below(x, state.peak), state.runner_up)};
     });
-    state.runner_up = select(is_nan(nan), nan, state.runner_up);
+    state.runner_up = select(has_nan, V(Float<T>::kNan), state.runner_up);
   }
 
   JR_INLINE static void merge(State& state, const State& other) {
@@ -51,7 +69,7 @@ struct TopTwo : Reducer<T> {
 template <class V>
 JR_INLINE DoubleWord<V> drop_below(V x, V top) {
   const V size = magnitude(top);
-  return fast_two_sum(lesser_of(x, -size), greater_of(lesser_of(x, top), -top));
+  return fast_two_sum(below(x, -size), above(below(x, top), -top));
 }
 
 // The second operand is the runner-up. The outputs are those of ScaledExponentials.

@@ -16,7 +16,8 @@ from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.dtypes import DType
 from jaxreduce._lowering import specs
 from jaxreduce._primitives import ieee
-from jaxreduce._primitives.elementwise import by_parts, keep, ldexp, times, widen
+from jaxreduce._primitives.derivative import differentiable
+from jaxreduce._primitives.elementwise import by_parts, keep, ldexp, nan_where, times, widen
 from jaxreduce._primitives.groups import Along
 from jaxreduce._primitives.integers import without_offset
 from jaxreduce._primitives.linear import broadcast_with
@@ -67,13 +68,28 @@ def _weights(argument: str, value: ArrayLike | None, x: Array) -> Array | None:
     return specs.shard_alike([x, abs(widen(w, x.dtype))[None]])[1]
 
 
+@differentiable
+def _zero_if_unknown(groups: None, x: Array) -> Array:
+    """In a matrix product, a NaN would reach the gradients of the other variables."""
+    return keep(jnp.isfinite(x), x)
+
+
+@_zero_if_unknown.derivative
+def _(groups: None, x: Array, tangent: Array) -> tuple[Array, Array]:
+    return _zero_if_unknown(None, x), tangent
+
+
 def _scatter(x: Array, w: Array | None) -> tuple[Array, Array]:
     """The sums of the products of deviations, and the exponent of the unit of each variable."""
     head, tail, exponent = deviations(SAMPLES if w is None else SAMPLES.only(w != 0), x, w)
+    is_unknown = SAMPLES.count(~jnp.isfinite(head), head.shape, dtypes.INT32) > 0
+    head, tail = _zero_if_unknown(None, head), keep(jnp.isfinite(tail), tail)
     left, right = jnp.stack([head, head, tail]), jnp.stack([head, tail, head]).conj()
     left = left if w is None else times(left, w[None])
     found = product(left, (0, 1, 2), right, (0, 3, 2), (1, 3), x.dtype, (None, None))
-    return found if w is None else times(found + found.conj().T, 0.5), exponent
+    found = found if w is None else times(found + found.conj().T, 0.5)
+    spoiler = nan_where(is_unknown | is_unknown.T, jnp.ones_like(found.real))
+    return by_parts(lambda part: with_slopes(jnp.multiply, part, spoiler), found), exponent
 
 
 def _over(x: Array, divisor: Array) -> Array:
@@ -110,7 +126,7 @@ def cov(
     if w is not None and a is not None:
         taken = stored(taken * ieee.divided(SAMPLES.dot(w, a), count))
     sums, exponent = _scatter(x, w)
-    degrees = keep(count > taken, count - taken, jnp.nan).astype(count.dtype)
+    degrees = nan_where(count <= taken, count - taken).astype(count.dtype)
     return ldexp(_over(sums, degrees), exponent + exponent.T).astype(wanted).squeeze()
 
 

@@ -42,7 +42,8 @@ def _even_edges(x: Array, count: int, ends: Array | None) -> Array:
     low, high = ends = converted(ends, x.dtype)
     ends = keep(ordinal(low) != ordinal(high), ends, ends + np.array([-0.5, 0.5], x.dtype))
     shares = np.stack([np.arange(count, -1, -1), np.arange(count + 1)], 1).astype(np.int32)
-    return average(jnp.broadcast_to(ends, shares.shape), 1, shares)
+    with jax.numpy_dtype_promotion("standard"):
+        return average(jnp.broadcast_to(ends, shares.shape), 1, shares)
 
 
 def _bins_of(x: Array, edges: Array) -> Array:

@@ -61,18 +61,16 @@ _register(_cpu, "cpu")
 
 
 def _load_cuda() -> tuple[ModuleType | None, str]:
-    """The kernels of a source build, or else the plugin's. Without any, the way to get them."""
+    """The kernels of a source build, or else the plugin's. And the way to get them."""
+    remedy = "Install jaxreduce[cuda], or build with JAXREDUCE_CUDA=ON and nvcc, to get them."
     if importlib.util.find_spec("jaxreduce._cuda"):
-        return importlib.import_module("jaxreduce._cuda"), ""
+        return importlib.import_module("jaxreduce._cuda"), remedy
     if not importlib.util.find_spec(PLUGIN):
-        return (
-            None,
-            "Install jaxreduce[cuda], or build with JAXREDUCE_CUDA=ON and nvcc, to get them.",
-        )
+        return None, remedy
     own, plugins = map(importlib.metadata.version, ("jaxreduce", PLUGIN))
     if own != plugins:
         return None, f"The installed {PLUGIN} is {plugins}. Install jaxreduce[cuda]=={own}."
-    return importlib.import_module(f"{PLUGIN}._cuda"), ""
+    return importlib.import_module(f"{PLUGIN}._cuda"), remedy
 
 
 cuda, _cuda_remedy = _load_cuda()

@@ -22,6 +22,7 @@ from jaxreduce._kernels.catalogue import KERNELS, Kernel, find
 from jaxreduce._lowering.bits import as_doubles, as_integers
 from jaxreduce._primitives import labelled, linear
 from jaxreduce._primitives.elementwise import (
+    converted,
     exponent_of,
     keep,
     ldexp,
@@ -151,8 +152,12 @@ _ALONG_AXES = {"l1_norm": _norm, "l3_norm": _norm, "weighted_logsumexp": _weight
 def product_outputs(bound: Bound) -> list[Array]:
     """Unlike the other formulas, it needs no rewriting."""
     operation, results = bound.params["operation"], bound.params["signature"].results
-    dtype, (x, *others) = jnp.dtype(results[0].dtype), bound.values
-    initial = [v for v in others[-1:] if dtypes.is_inexact(v.dtype)]
+    dtype, given = jnp.dtype(results[0].dtype), Operands.of(operation.roles, bound.values)
+    x, *initial = (
+        v if dtypes.is_inexact(v.dtype) else converted(v, dtypes.working(dtype))
+        for v in (given.x, given.initial)
+        if v is not None
+    )
     if operation.skip_nan:
         x = as_integers(functools.partial(keep, ~jnp.isnan(x)), x, jnp.ones_like(x))
     total = functools.partial(_again, bound, find("sum", dtypes.FLOAT64), {"value": dtypes.FLOAT64})

@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import sysconfig
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,17 +51,18 @@ class Note(NamedTuple):
 
     def line(self) -> str:
         """The innermost one that is the user's, or else a library's."""
-        tracebacks = [e.source_info.traceback for e in self.within if e.source_info.traceback]
-        stacks = [traceback.frames for traceback in tracebacks]
+        stacks = [e.source_info.traceback.frames for e in self.within if e.source_info.traceback]
         # `jit` remembers a trace, so the frames around it may be those of an earlier call.
-        fresh = [
-            [*itertools.takewhile(lambda f: "trace_to_jaxpr" not in f.function_name, stack)]
+        places = [
+            (f.file_name, f.line_num)
             for stack in stacks
+            for f in itertools.takewhile(lambda f: "trace_to_jaxpr" not in f.function_name, stack)
         ]
-        frames = [*itertools.chain(*fresh, *reversed(stacks))]
+        places += [(f.f_code.co_filename, line) for f, line in traceback.walk_stack(None)]
         for others in (_LIBRARIES, _PLUMBING):
-            if own := next((f for f in frames if not f.file_name.startswith(others)), None):
-                return f"{own.file_name}:{own.line_num}"
+            for file, line in places:
+                if not file.startswith(others):
+                    return f"{file}:{line}"
         return "an unknown line"
 
 

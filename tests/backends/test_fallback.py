@@ -115,7 +115,7 @@ def test_the_warning_says_how_to_get_the_kernels(monkeypatch, platform, remedy):
 @pytest.mark.parametrize(("driver", "warns"), [(12_080, True), (13_000, False), (0, False)])
 def test_a_driver_older_than_the_runtime(monkeypatch, driver, warns):
     module = types.SimpleNamespace(driver_version=lambda: driver, RUNTIME_VERSION=13_010)
-    monkeypatch.setattr(backend, "_cuda", module)
+    monkeypatch.setattr(backend, "cuda", module)
     monkeypatch.setattr(backend, "platforms", {"cpu", "cuda"})
     backend.warn_of_fallback.cache_clear()
     expected = pytest.warns(jr.FallbackWarning, match="CUDA 13.*driver.*CUDA 12.*Update the driver")

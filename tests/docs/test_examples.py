@@ -101,7 +101,7 @@ def test_benchmarks_check_their_results():
     )
     assert output.count("geometric mean") == 5
     suites = "cumsum", "quantiles", "group_by", "weighted_means"
-    cells = "cumsum of full|median mid|var sorted.* 10$|average cols3"
+    cells = "cumsum full|median mid|var sorted.* 10$|average cols3"
     output = run_script("benchmarks/run.py", *suites, "--mib=1", "--rounds=1", f"--only={cells}")
     assert output.count("geometric mean") == 4
 

@@ -238,6 +238,15 @@ GOOD_CALLS = {
     "row_softmax": {"op": "softmax", "arguments": (CUBE,), "results": LIKE_CUBE},
     "segment_softmax": {"arguments": (X[None], X, X, IDS), "results": [(X.shape, np.float32)]},
     "cumsum": {"reverse": False, "skip_nan": False, "arguments": (CUBE,), "results": LIKE_CUBE},
+    "moving": {
+        "op": "mean",
+        "window": np.int64(2),
+        "min_count": np.int64(1),
+        "ddof": np.float64(0),
+        "skip_nan": True,
+        "arguments": (CUBE,),
+        "results": LIKE_CUBE,
+    },
     "quantile": {
         "op": "linear",
         "skip_nan": False,
@@ -273,6 +282,12 @@ MALFORMED = [
     ("cumsum", {"arguments": (CUBE, RECORDS[:2])}, "words of their layout"),
     ("cumsum", {"results": [(CUBE.shape, np.int32)]}, "cannot give"),
     ("cumsum", {"reverse": np.int32(1)}, "reverse is missing"),
+    ("moving", {"op": "median"}, "no such op"),
+    ("moving", {"window": np.int64(0)}, "window must be positive"),
+    ("moving", {"window": np.int64(2**40)}, "fit 31 bits"),
+    ("moving", {"min_count": np.int64(3)}, "min_count must be within"),
+    ("moving", {"skip_nan": False}, "only a sum"),
+    ("moving", {"results": [((3, 3), np.float32)]}, "wrong size"),
     ("quantile", {"op": "weibull"}, "no such method"),
     ("quantile", {"scale": np.float64("nan")}, "scale must be"),
     ("quantile", {"arguments": (CUBE, X[:2])}, "q must be"),
@@ -285,7 +300,7 @@ MALFORMED = [
     ("target", "changes", "message"), MALFORMED, ids=lambda v: v if isinstance(v, str) else ""
 )
 def test_malformed_calls_for_records_and_sequences(request, target, changes, message):
-    if target.endswith("_softmax") and (
+    if target == "segment_softmax" and (
         jax.default_backend() != "cpu" or request.config.getoption("--emulate-cuda")
     ):
         pytest.skip("this target is for the CPU alone")

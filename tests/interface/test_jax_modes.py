@@ -39,7 +39,7 @@ def test_strict_promotion(x64, case):
 @every_case
 def test_no_nan_on_the_way_to_a_finite_result(case):
     x = data.normal((3, 4))
-    x[0], x[1, 2] = 0, 0
+    x[int(case.name == "corrcoef")], x[1, 2] = 0, 0  # a constant has no correlation
     with jax.debug_nans(True), jax.disable_jit():  # so that every step is checked
         value, gradient = jax.value_and_grad(loss_of(case))(x)
         assert np.isfinite(value)

@@ -194,7 +194,7 @@ class Case:
         """A function that takes no mask ignores `where`."""
         arguments, options = self.arguments(x, axis)
         if where is not None and self.takes("where"):
-            where = where.T if self.arguments is by_id and axis else where
+            where = where.T if self.arguments in (by_id, at_an_eighth) and axis else where
             needs_initial = self.takes("initial") and not self.takes("dtype")
             options = options | ({"fill_value": 1} if self.takes("fill_value") else {})
             options = ({"initial": -0.25} if needs_initial else {}) | options | {"where": where}

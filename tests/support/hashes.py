@@ -54,7 +54,7 @@ def functions(dtype):
 
 
 def arithmetic(dtype):
-    def run(x, y):
+    def run(x, y, wide):
         return {
             **{
                 name: getattr(lax, name)(x, y) for name in ("add", "mul", "div", "rem", "max", "lt")
@@ -62,10 +62,11 @@ def arithmetic(dtype):
             **{name: getattr(lax, name)(x) for name in ("sqrt", "rsqrt", "floor", "sign")},
             "a product and a sum": x * y + x,
             "a negative power": lax.integer_pow(x, -3),
-            "narrowing": [x.astype(narrow) for narrow in (np.float32, jnp.bfloat16, np.float16)],
+            "narrowing": [x.astype(np.float32).astype(dtype) for x in wide],
         }
 
-    return jax.jit(jr.reproducible(run))(*operands(dtype))
+    wide = [operands(np.float32)[0], operands(dtype)[0]]
+    return jax.jit(jr.reproducible(run))(*operands(dtype), wide)
 
 
 def reductions(dtype):

@@ -116,7 +116,8 @@ def test_every_function_and_its_gradient(kind, spec, axis):
 def test_sharded_kept_axes_cost_no_communication(kind):
     x = put(data.normal((8, 64, 32)), make_mesh((2, 4), kind), "a", None, "b")
     program = compiled(lambda x: [jr.sum(x, 1), jr.logsumexp(x, 1), jr.argmax(x, 1)], x)
-    assert (kernel_calls(program), collective_bytes(program)) == (4, [])
+    assert kernel_calls(program) in (3, 4)  # a GPU finds the peaks in a call of their own
+    assert collective_bytes(program) == []
     assert all(tuple(result.sharding.spec) == ("a", "b") for result in program(x))
     assert_keeps_promise("sum", jr.sum(x, 1), slices(x, 1))
 

@@ -74,6 +74,17 @@ def test_products_that_a_float_holds_are_exact(x64, dtype):
     assert exactly(jnp.prod, np.ones(0, dtype)) == 1
 
 
+@dtypes("bfloat16", "float32", "float64", "complex64")
+@pytest.mark.parametrize("initial", [2, -3.0, True, np.int8(-1), np.float16(0.5)], ids=repr)
+def test_a_product_of_mixed_dtypes(x64, dtype, initial):
+    def run(x):
+        given = x.astype(dtype), x, x.astype(np.uint8), x.astype(np.float16)
+        return [jr.prod(v, dtype=dtype, initial=initial) for v in given]
+
+    for found in exactly(run, np.int32([1, 2, 7])):
+        assert (found.dtype, found) == (dtype, 14 * initial)
+
+
 @dtypes("complex64", "complex128")
 def test_complex_products(x64, dtype):
     z = data.normal((5, 16), dtype) * np.repeat([1e30, 1e-30], 8).astype(dtype)

@@ -219,3 +219,12 @@ X = np.ones(3, np.float32)
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("name", ["cov", "corrcoef"])
+def test_a_nan_reaches_only_the_gradients_of_its_own_entries(name):
+    x, function = np.float32([[1, 2, 4], [0, 3, 1], [5, np.nan, 1]]), getattr(jr, name)
+    clean, spoilt = (jax.grad(lambda x, at=at: function(x)[0, at])(x) for at in (1, 2))
+    right = jax.grad(lambda x: getattr(jnp, name)(x)[0, 1])(x[:2])
+    np.testing.assert_allclose(clean, [*right, [0, 0, 0]], 1e-5, 1e-7)
+    assert np.isnan(spoilt[0]).all() and np.isnan(spoilt[2]).all() and not spoilt[1].any()

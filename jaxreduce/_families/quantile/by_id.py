@@ -20,7 +20,7 @@ from jaxreduce._primitives.stored import stored
 def _positions(q: np.ndarray, counts: Array, method: str) -> tuple[Array, Array]:
     """The ranks, and the fractions as pairs of words. It follows `position_of` in quantile.h."""
     wide, info = stored(jnp.asarray(q, np.float64))[:, None], jnp.finfo(q.dtype)
-    steps = jnp.maximum(counts - (method != "inverted_cdf"), 0).astype(np.float64)[None]
+    steps = jnp.maximum(counts - int(method != "inverted_cdf"), 0).astype(np.float64)[None]
     place = stored(wide * steps)
     nearest, divisor = jnp.floor(place + 0.5), stored(jnp.maximum(steps, 1) + 0 * wide)
 

@@ -88,6 +88,34 @@ void check_cumsum(Sample sample) {
   }
 }
 
+// A call may name a window that is longer than its sequences.
+void check_moving(const Sample& sample) {
+  const Sequences x = sequences_of(sample, {});
+  const int64_t window = 1 + below(below(2) ? 9 : 2 * x.length + 1);
+  const auto run_kind = [&](Moving kind) {
+    Array found{sample.wide_type(), sample.array.shape};
+    const Options options{.divide = kind == Moving::kVariance, .format = format_of(sample.wide())};
+    run_on_threads(
+        MovingProblem{x, kind, options, window, 1, true, {found.bytes.data(), sample.wide()}});
+    return found;
+  };
+  Array sums = run_kind(Moving::kSum), variances = run_kind(Moving::kVariance);
+  Array peaks = run_kind(Moving::kExtreme);
+  for (int trial = 0; trial < 200 && x.size > 0; ++trial) {
+    const int64_t last = below(x.length), at = x.start(below(x.count())) + last * x.inner;
+    const int64_t count = std::min(window, last + 1);
+    double sum = 0, squares = 0, peak = -INFINITY;
+    for (int64_t i = 0; i < count; ++i) {
+      const double term = sample.values[at - i * x.inner];
+      sum += term, squares += term * term, peak = std::max(peak, term);
+    }
+    const double variance = (count * squares - sum * sum) / count / count;
+    expect("moving sum", sums.get(at), sum);
+    expect("moving variance", variances.get(at), variance, variance * 1e-7);
+    expect("moving maximum", peaks.get(at), peak);
+  }
+}
+
 void check_quantiles(const Sample& sample, const Sequences& x) {
   const float q[] = {0, 0.25, 0.5, 1};
   Array found{sample.wide_type(), {4, x.count()}};
@@ -224,6 +252,7 @@ int64_t run_sequences() {
   std::vector<uint8_t> mask(below(2) * sample.values.size());
   for (uint8_t& flag : mask) flag = below(4) > 0;
   check_cumsum(sample);
+  check_moving(sample);
   check_quantiles(sample, sequences_of(sample, mask));
   check_softmax(sample, sequences_of(sample, mask));
   check_segment_softmax(Sample(random_shape(2, false)));
