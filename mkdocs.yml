@@ -11,6 +11,7 @@ nav:
   - installing.md
   - Guide:
       - guide/models.md
+      - guide/science.md
       - guide/likelihoods.md
       - guide/solvers.md
       - guide/streams.md
@@ -19,6 +20,8 @@ nav:
       - functions.md
       - reference.md
       - promises.md
+      - proofs.md
+      - elementwise.md
       - performance.md
       - sharding.md
       - export.md

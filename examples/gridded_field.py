@@ -1,4 +1,4 @@
-"""Monthly, area-weighted statistics of a temperature field with gaps, checked with fractions."""
+"""Monthly and moving statistics of a temperature field with gaps, checked with fractions."""
 
 from fractions import Fraction
 
@@ -32,6 +32,10 @@ def monthly(field: Array) -> dict[str, Array]:
         "mean": jr.segment_mean(field, months, 12, weights=area, skip_nan=True),
         "variance": jr.segment_var(daily, MONTH, 12),
         "warmest": jr.segment_argmax(daily, MONTH, 12),
+        "median": jr.segment_median(daily, MONTH, 12),
+        "weekly variance": jr.move_var(field, 7, min_count=2, axis=0),
+        "poles": jr.corrcoef(*(jr.nanmean(field[:, at], 1) for at in (0, -1)))[0, 1],
+        "histogram": jr.histogram(daily, 5)[0],
     }
 
 
@@ -57,10 +61,17 @@ def main() -> None:
         )
         daily = fractions(found["daily"][month == MONTH])
         mean, variance, day = (found[name][month] for name in ("mean", "variance", "warmest"))
-        right = is_nearest(mean, values @ weights / weights.sum()) and is_nearest(
-            variance, daily.var()
-        )
+        week = field[max(day - 6, 0) : day + 1, 0, 0]
+        pairs = [
+            (mean, values @ weights / weights.sum()),
+            (variance, daily.var()),
+            (found["median"][month], np.median(daily)),
+            (found["weekly variance"][day, 0, 0], fractions(week[~np.isnan(week)]).var()),
+        ]
+        right = all(is_nearest(*pair) for pair in pairs)
         print(f"{month + 1:5}  {mean:8.4f}  {variance:27.6f}  {day + 1:11}  {right}")
+    print(f"The correlation of the two polar rows is {found['poles']:.3f}.")
+    print(f"The days fall into five even ranges of their mean as {found['histogram']}.")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -28,3 +29,14 @@ def test_why_nvcc_will_not_do(tmp_path, version, cards, reason):
     )
     command = ["cmake", f"-DCMAKE_CUDA_COMPILER={nvcc}", "-DLEAST_CUDA_VERSION=12.0", "-P", script]
     assert subprocess.check_output(command, stderr=subprocess.STDOUT, text=True).strip() == reason
+
+
+def test_the_plugin_is_built_and_asked_for_in_our_version():
+    ours, plugin = (
+        tomllib.loads((MODULE.parent / folder / "pyproject.toml").read_text())
+        for folder in ("..", "plugin")
+    )
+    version, wanted = ours["project"]["version"], ours["project"]["optional-dependencies"]["cuda"]
+    assert plugin["project"]["version"] == version
+    assert f"{plugin['project']['name']}=={version}" in wanted
+    assert plugin["build-system"] == ours["build-system"]

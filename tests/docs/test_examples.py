@@ -83,6 +83,14 @@ def test_gridded_field():
 
 
 @pytest.mark.long
+def test_lorenz_posterior():
+    ours, _ = run_script("examples/lorenz_posterior.py").splitlines()
+    assert ours.split()[1] == "2cc2c9fb"
+    sigma, _, rho, _, beta, _ = map(float, re.findall(r"\d+\.\d+", ours))
+    assert_allclose([sigma, rho, beta], [10, 28, 8 / 3], 0.1)
+
+
+@pytest.mark.long
 def test_benchmarks_check_their_results():
     cells = (
         "sum (full|rows8)|prod cols3|worst case full|vecdot mid|layer norm|sum float32 sorted.* 10$"
@@ -100,10 +108,10 @@ def test_benchmarks_check_their_results():
         f"--only={cells}",
     )
     assert output.count("geometric mean") == 5
-    suites = "cumsum", "quantiles", "group_by", "weighted_means"
-    cells = "cumsum full|median mid|var sorted.* 10$|average cols3"
+    suites = "cumsum", "quantiles", "group_by", "weighted_means", "families"
+    cells = "cumsum full|median mid|var sorted.* 10$|average cols3|^cross_entropy"
     output = run_script("benchmarks/run.py", *suites, "--mib=1", "--rounds=1", f"--only={cells}")
-    assert output.count("geometric mean") == 4
+    assert output.count("geometric mean") == 5
 
 
 @pytest.mark.long

@@ -171,5 +171,6 @@ if __name__ == "__main__":
         every = {group: hashes_of(group) for group in GROUPS}
         (FOLDER / "hashes.json").write_text(json.dumps(every, indent=1) + "\n")
     else:
-        print(differing := [*changed(sys.argv[1:] or GROUPS)])
+        differing = [*changed(sys.argv[1:] or GROUPS)]
+        print(*sys.argv[1:], f"differ: {differing}" if differing else "hold")
         sys.exit(bool(differing))

@@ -4,6 +4,8 @@
 #include <array>
 #include <cstring>
 
+#include "cpu/dense/tuning.h"
+
 namespace jaxreduce::cpu {
 namespace {
 
@@ -134,7 +136,9 @@ Stream Reader::read_one(const Source& source, const Patch& patch) {
     const ptrdiff_t ahead = next_patch(patch, role, bytes);
     if (is_stored_as(operand.dtype, source.type) && !source.truth &&
         lies_in_vectors(operand, patch, role)) {
-      return {data, run_stride * bytes, lanes * bytes, ahead};
+      const bool near = prefetches_near && !patch.along && run_stride > patch.length &&
+                        patch.length * bytes >= 4 * kNearBytes;
+      return {data, run_stride * bytes, lanes * bytes, near ? kNearBytes : ahead};
     }
     return convert(source, {data, run_stride * bytes, runs, patch.length, ahead});
   }
