@@ -20,8 +20,11 @@ from jaxreduce import _cpu
 from jaxreduce._kernels.dtypes import inexact_of
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
-from catalogue import CASES, Case, by_id  # noqa: E402
+import catalogue  # noqa: E402
+from catalogue import Case, by_id  # noqa: E402
 
+# JAX has no way to take quantiles of many segments.
+CASES = [c for c in catalogue.CASES if c.name not in ("segment_median", "segment_quantile")]
 COUNT, LEAST_BYTES = 1000, 64 << 10
 FLOATS = ("float32", "float32", "float32", "bfloat16", "float16", "float64")
 OTHERS = ("complex64", "complex128", "int32", "int64", "int8", "uint8", "int16", "bool")

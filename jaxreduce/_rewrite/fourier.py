@@ -115,6 +115,18 @@ def _along(x: Array, axis: int, is_inverse: bool) -> Array:
     return _transform(stored(x[::turn].reshape(rows))).reshape(x.shape)[::turn]
 
 
+def _of_reals(x: Array) -> Array:
+    """Half the spectrum of an even count of reals. Each two of them are one complex number."""
+    half = x.shape[-1] // 2
+    z = _along(jnp.moveaxis(x.reshape(*x.shape[:-1], half, 2), -1, 0), x.ndim, False)
+    z = jnp.concatenate([z, z[..., :1]], -1)[..., None]
+    cosine, sine = _roots(2 * half)[:, : half + 1]
+    own, mirrored = (_as_matrix(np.stack([1 + s * sine, -s * cosine]) / 2) for s in (1, -1))
+    weights = _constant(np.stack([own[:, 0], own[:, 1], mirrored[:, 0], -mirrored[:, 1]]), x)
+    back = z[..., ::-1, :]
+    return _combined([*weights], [z[:1], z[1:], back[:1], back[1:]])[..., 0]
+
+
 def _mirrored(x: Array, n: int) -> Array:
     """The whole spectrum of n real numbers, from its first half."""
     real, imaginary = x[..., : n // 2 + 1]
@@ -131,7 +143,8 @@ def fft(out: Any, z: Array, *, fft_type: Any, fft_lengths: Sequence[int]) -> Arr
     axes, last = range(x.ndim - len(fft_lengths), x.ndim), x.ndim - 1
     for axis in axes if is_inverse else reversed(axes):
         x = _mirrored(x, fft_lengths[-1]) if (fft_type.name, axis) == ("IRFFT", last) else x
-        x = _along(x, axis, is_inverse)
+        is_real = (fft_type.name, axis, fft_lengths[-1] % 2) == ("RFFT", last, 0)
+        x = _of_reals(x[0]) if is_real else _along(x, axis, is_inverse)
         x = x[..., : out.shape[-1]] if axis == last else x
     if is_inverse:
         x = computed(divide, x, stored(jnp.asarray(math.prod(fft_lengths), x.dtype)))

@@ -126,9 +126,9 @@ def test_the_bytes_received_do_not_grow_with_the_devices():
 def test_the_sweep_draws_every_function():
     code = f"""
         import sys; sys.path.insert(0, {str(ROOT / "benchmarks")!r})
-        import catalogue, harness, sweep
+        import harness, sweep
         jax.config.update("jax_enable_x64", True)
-        cells, missing = [], set(map(str, catalogue.CASES))
+        cells, missing = [], set(map(str, sweep.CASES))
         for cell in sweep.sweep(1 << 17, False):
             cells.append(cell)
             if not (missing := {{name for name in missing if f"{{name}} " not in cell[0]}}):
