@@ -64,7 +64,7 @@ def main() -> None:
     for layout, (_, marker) in LAYOUTS.items():
         for name, (speed, error) in points(layout, options.mib << 20).items():
             print(f"{layout:9} {name:10} {speed:5.1f} GB/s {error:10.2f} ulps")
-            plot.scatter(speed, error, 60, COLOURS[name], marker)
+            plot.scatter(speed, error, 60, COLOURS[name], marker=marker)
     plot.axhspan(1e-9, 0.5, color="0.93", zorder=0)
     plot.text(0.01, 0.02, "correctly rounded", transform=plot.transAxes, color="0.4")
     plot.set(
