@@ -46,7 +46,8 @@ def _quarter_turns(a: Real) -> tuple[Array, list[Array]]:
     mantissa = bits & U64((1 << places) - 1) | U64(1 << places)
     factors = [mantissa] if places < 32 else [mantissa & U64(0xFFFFFFFF), mantissa >> U64(32)]
 
-    words, carry = [], lax.full_like(bits, 0)
+    words: list[Array] = []
+    carry = lax.full_like(bits, 0)
     for i in reversed(range(count)):
         low = factors[0] * digits[i].astype(U64)
         column = carry + (low & U64(0xFFFFFFFF))

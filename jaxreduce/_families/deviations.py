@@ -1,7 +1,10 @@
 """Deviations from a mean, in twice the precision, for covariances and weighted variances."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -10,14 +13,16 @@ from jaxreduce._families.mean import weighted_mean
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.catalogue import find
 from jaxreduce._primitives import ieee
+from jaxreduce._primitives.derivative import differentiable
 from jaxreduce._primitives.elementwise import (
+    add_all,
     by_parts,
-    exponent_of,
     keep,
     ldexp,
     nan_where,
     power_of_two,
     scaled,
+    split,
 )
 from jaxreduce._primitives.groups import Along
 from jaxreduce._primitives.linear import broadcast_with
@@ -40,6 +45,18 @@ def _less(x: Array, center: Array) -> tuple[Array, Array]:
     return difference, lax.stop_gradient((x - (difference - part)) - (center + part))
 
 
+def in_its_unit(groups: Along, x: Array) -> tuple[Array, Array]:
+    """`x` over a power of two near its largest element, and that exponent. For zeros it is 0."""
+    x, real = keep(groups.mask, x), dtypes.real_of(x.dtype)
+    least = jnp.full((1,) * x.ndim, jnp.finfo(real).minexp - 1, real)
+    mantissas, exponents = split(lax.stop_gradient(x))
+    exponent = real_extreme(
+        groups.whole(), keep(mantissas != 0, exponents, least), least, lowest=False
+    )
+    exponent = keep(exponent != least, exponent)
+    return stored(scaled(x, power_of_two(-exponent))), exponent
+
+
 def deviations(groups: Along, x: Array, weights: Array | None) -> Deviations:
     """`x` is in working precision. The deviation of a masked element is finite, and of no use."""
     real = dtypes.real_of(x.dtype)
@@ -49,15 +66,25 @@ def deviations(groups: Along, x: Array, weights: Array | None) -> Deviations:
             return groups.reduce(find("mean", real), {"value": real}, part)["value"]
         return weighted_mean(groups, part, weights, dtype=real)["value"]
 
-    x, least = keep(groups.mask, x), jnp.full((1,) * x.ndim, jnp.finfo(real).minexp, real)
-    exponent = real_extreme(groups.whole(), exponent_of(x), least, lowest=False)
-    x = stored(scaled(x, power_of_two(-exponent)))
+    x, exponent = in_its_unit(groups, x)
     head, tail = _less(x, by_parts(mean, x))
     head, lost = _less(head, lax.stop_gradient(by_parts(mean, head) + by_parts(mean, tail)))
     return Deviations(head, tail + lost, exponent)
 
 
-def weighted_variance(groups: Along, x: Array, weights: Array, ddof: Array, root: bool) -> Array:
+def tangents_along(function: Callable[..., Array], operands: Any, tangents: Any) -> list[Array]:
+    """What each operand that has a tangent adds to that of the result."""
+
+    def along(at: int) -> Array:
+        def of_one(value: Array) -> Array:
+            return function(*operands[:at], value, *operands[at + 1 :])
+
+        return jax.jvp(of_one, (operands[at],), (tangents[at],))[1]
+
+    return [along(at) for at, tangent in enumerate(tangents) if tangent is not None]
+
+
+def _variance(groups: Along, x: Array, weights: Array, ddof: Array, root: bool) -> Array:
     """An element counts as often as its weight says, so one of weight 0 is absent."""
     groups = groups.only(weights != 0)
     head, tail, exponent = deviations(groups, x, weights)
@@ -75,3 +102,21 @@ def weighted_variance(groups: Along, x: Array, weights: Array, ddof: Array, root
         return ldexp(variance, 2 * exponent)
     size = with_slopes(ieee.square_root, keep(variance != 0, variance, 1))
     return ldexp(keep(variance != 0, size), exponent)
+
+
+@differentiable
+def weighted_variance(groups: Along, x: Array, weights: Array, ddof: Array, *, root: bool) -> Array:
+    return _variance(groups, x, weights, ddof, root)
+
+
+@weighted_variance.derivative
+def _(
+    groups: Along, x: Array, w: Array, ddof: Array, dx: Array | None, *others: Any, root: bool
+) -> tuple[Array, Array]:
+    """A tangent of x stays out of the unit, whose square may be out of range."""
+    shares = tangents_along(functools.partial(_variance, groups, x, root=root), (w, ddof), others)
+    if dx is not None:
+        near_one, exponent = in_its_unit(groups.only(w != 0), x)
+        share = jax.jvp(lambda v: _variance(groups, v, w, ddof, root), (near_one,), (dx,))[1]
+        shares.append(share if root else ldexp(share, exponent))
+    return weighted_variance(groups, x, w, ddof, root=root), add_all(shares)

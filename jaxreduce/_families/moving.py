@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxreduce._families.extremes import real_extreme
 from jaxreduce._kernels import dtypes, ffi
 from jaxreduce._kernels.catalogue import find
 from jaxreduce._kernels.dtypes import DType
@@ -18,7 +19,16 @@ from jaxreduce._kernels.labels import Signature
 from jaxreduce._lowering.operations import Operation, Shard, aligned
 from jaxreduce._primitives import labelled
 from jaxreduce._primitives.derivative import differentiable
-from jaxreduce._primitives.elementwise import keep, ordinal, reciprocal, widen
+from jaxreduce._primitives.elementwise import (
+    exponent_of,
+    keep,
+    ordinal,
+    power_of_two,
+    reciprocal,
+    scaled,
+    widen,
+)
+from jaxreduce._primitives.groups import Along
 from jaxreduce._primitives.slopes import sloped
 
 CUDA_STEPS = 16  # kSteps in cuda/moving.cu
@@ -168,6 +178,17 @@ def _deviations_dot(windows: Windows, x: Array, dx: Array) -> Array:
     return keep(is_odd, for_windows(is_odd), for_windows(~is_odd))
 
 
+def _within_range(windows: Windows, x: Array) -> tuple[Array, Array]:
+    """Each sequence in a unit, which is 1 unless it lies near an end of the range."""
+    most = jnp.finfo(x.dtype).maxexp
+    sizes = keep(jnp.isfinite(x), exponent_of(x), -most)
+    size = real_extreme(Along((windows.axis,)), sizes, None, lowest=False)
+    exponent = keep(
+        size > most - 8, jnp.full_like(size, 8), keep(size < -most / 2, size + most // 2)
+    )
+    return scaled(x, power_of_two(-exponent)), power_of_two(exponent)
+
+
 @differentiable
 def moving(
     groups: None, x: Array, *, windows: Windows, op: str, min_count: int, ddof: float
@@ -186,6 +207,8 @@ def _(groups: None, x: Array, dx: Array, **options: Any) -> tuple[Array, Array]:
     elif op in ("sum", "mean"):
         tangent = windows.total(dx) * reciprocal(count) if op == "mean" else windows.total(dx)
     else:
+        wide, unit = _within_range(windows, wide)
+        dx = dx if op == "std" else dx * unit
         slope = reciprocal(moving(None, wide, **options)) if op == "std" else 2
         slope *= reciprocal(count - options["ddof"])
         tangent = sloped(slope, _deviations_dot(windows, wide, dx))

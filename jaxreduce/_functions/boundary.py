@@ -204,10 +204,10 @@ def without_negative(*weights: str) -> Callable[[F], F]:
         def checked(*args: Any, **kwargs: Any) -> Any:
             for name in weights:
                 w = args[at] if (at := names.index(name)) < len(args) else kwargs.get(name)
-                is_known = w is not None and not isinstance(w, jax.core.Tracer)
-                if is_known and (w := np.asarray(w)).dtype.kind in "ifV" and (w < 0).any():
+                known = np.asarray(0 if w is None or isinstance(w, jax.core.Tracer) else w)
+                if known.dtype.kind in "ifV" and (known < 0).any():
                     raise ValueError(
-                        f"jr.{function.__name__}: `{name}` has {w[w < 0][0]}. They are "
+                        f"jr.{function.__name__}: `{name}` has {known[known < 0][0]}. They are "
                         "frequencies, so pass none that is negative."
                     )
             return function(*args, **kwargs)

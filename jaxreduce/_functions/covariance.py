@@ -1,30 +1,23 @@
-"""Covariance and correlation matrices, from one exact product of deviations."""
+"""Covariance and correlation matrices."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxreduce._families.deviations import deviations
+from jaxreduce._families.covariance import SAMPLES, correlation, covariance
 from jaxreduce._functions import arguments
 from jaxreduce._functions.boundary import public, without_negative
-from jaxreduce._functions.matmul import product
 from jaxreduce._functions.variance import checked_ddof
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.dtypes import DType
 from jaxreduce._lowering import specs
 from jaxreduce._primitives import ieee
-from jaxreduce._primitives.derivative import differentiable
-from jaxreduce._primitives.elementwise import by_parts, keep, ldexp, nan_where, times, widen
-from jaxreduce._primitives.groups import Along
+from jaxreduce._primitives.elementwise import nan_where, widen
 from jaxreduce._primitives.integers import without_offset
-from jaxreduce._primitives.linear import broadcast_with
-from jaxreduce._primitives.slopes import with_slopes
 from jaxreduce._primitives.stored import stored
-
-SAMPLES = Along((1,))
 
 
 def _variables(name: str, rowvar: bool, dtype: Any, **given: Any) -> tuple[Array, DType]:
@@ -68,36 +61,6 @@ def _weights(argument: str, value: ArrayLike | None, x: Array) -> Array | None:
     return specs.shard_alike([x, abs(widen(w, x.dtype))[None]])[1]
 
 
-@differentiable
-def _zero_if_unknown(groups: None, x: Array) -> Array:
-    """In a matrix product, a NaN would reach the gradients of the other variables."""
-    return keep(jnp.isfinite(x), x)
-
-
-@_zero_if_unknown.derivative
-def _(groups: None, x: Array, tangent: Array) -> tuple[Array, Array]:
-    return _zero_if_unknown(None, x), tangent
-
-
-def _scatter(x: Array, w: Array | None) -> tuple[Array, Array]:
-    """The sums of the products of deviations, and the exponent of the unit of each variable."""
-    head, tail, exponent = deviations(SAMPLES if w is None else SAMPLES.only(w != 0), x, w)
-    is_unknown = SAMPLES.count(~jnp.isfinite(head), head.shape, dtypes.INT32) > 0
-    head, tail = _zero_if_unknown(None, head), keep(jnp.isfinite(tail), tail)
-    left, right = jnp.stack([head, head, tail]), jnp.stack([head, tail, head]).conj()
-    left = left if w is None else times(left, w[None])
-    found = product(left, (0, 1, 2), right, (0, 3, 2), (1, 3), x.dtype, (None, None))
-    found = found if w is None else times(found + found.conj().T, 0.5)
-    spoiler = nan_where(is_unknown | is_unknown.T, jnp.ones_like(found.real))
-    return by_parts(lambda part: with_slopes(jnp.multiply, part, spoiler), found), exponent
-
-
-def _over(x: Array, divisor: Array) -> Array:
-    """XLA would multiply by the reciprocal of a divisor that is broadcast."""
-    whole = stored(broadcast_with(divisor, x))
-    return by_parts(lambda part: with_slopes(ieee.divided, part, whole), x)
-
-
 @without_negative("fweights", "aweights")
 @public()
 def cov(
@@ -125,9 +88,8 @@ def cov(
     count = SAMPLES.count(None, x.shape, x.dtype).reshape(1, 1) if w is None else SAMPLES.total(w)
     if w is not None and a is not None:
         taken = stored(taken * ieee.divided(SAMPLES.dot(w, a), count))
-    sums, exponent = _scatter(x, w)
     degrees = nan_where(count <= taken, count - taken).astype(count.dtype)
-    return ldexp(_over(sums, degrees), exponent + exponent.T).astype(wanted).squeeze()
+    return covariance(None, x, w, degrees).astype(wanted).squeeze()
 
 
 @public()
@@ -141,8 +103,4 @@ def corrcoef(
      [-1.  1.]]
     """
     rows, wanted = _variables("corrcoef", rowvar, dtype, x=x, y=y)
-    sums, _ = _scatter(rows, None)
-    own = broadcast_with(jnp.diagonal(sums).real[None], sums)
-    found = _over(sums, with_slopes(ieee.square_root, with_slopes(jnp.multiply, own, own.T)))
-    excess = lax.stop_gradient(by_parts(lambda part: part - jnp.clip(part, -1, 1), found))
-    return (found - excess).astype(wanted).squeeze()
+    return correlation(rows).astype(wanted).squeeze()

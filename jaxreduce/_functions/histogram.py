@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +43,7 @@ def _even_edges(x: Array, count: int, ends: Array | None) -> Array:
     ends = keep(ordinal(low) != ordinal(high), ends, ends + np.array([-0.5, 0.5], x.dtype))
     shares = np.stack([np.arange(count, -1, -1), np.arange(count + 1)], 1).astype(np.int32)
     with jax.numpy_dtype_promotion("standard"):
-        return average(jnp.broadcast_to(ends, shares.shape), 1, shares)
+        return cast(Array, average(jnp.broadcast_to(ends, shares.shape), 1, shares))
 
 
 def _bins_of(x: Array, edges: Array) -> Array:

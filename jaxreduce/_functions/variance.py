@@ -85,7 +85,7 @@ def _spread(
         x = converted(x if groups.devices else without_offset(x, groups.axes, read_as), read_as)
         x, w = shard_alike([x, widen(weights, read_as)])
         w = nan_where(w < 0, w)  # one that is traced
-        value = weighted_variance(groups, x, w, jnp.asarray(ddof).astype(w.dtype), root)
+        value = weighted_variance(groups, x, w, jnp.asarray(ddof).astype(w.dtype), root=root)
         return {"value": value.astype(wanted)}
     groups = arguments.without_nan(groups, x, read_as) if skip_nan else groups
     x = loadable(x, read_as)

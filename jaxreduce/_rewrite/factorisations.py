@@ -34,7 +34,7 @@ def _first_panel(n: int) -> int:
 def _sweep(n: int, step: Callable[[Array, int, T], T], state: T) -> T:
     """Runs `step(first row, rows, state)` over the blocks of a panel, or the rows of a block."""
     size, (leaves, tree) = BLOCK if n > BLOCK else 1, jax.tree.flatten(state)
-    state = tree.unflatten(specs.vary_alike(leaves))
+    state = jax.tree.unflatten(tree, specs.vary_alike(leaves))
     return lax.fori_loop(
         _START, np.int32(n // size), lambda i, state: step(i * np.int32(size), size, state), state
     )
@@ -241,7 +241,7 @@ def geqrf(a: Array) -> tuple[Array, Array]:
 
 
 def householder_product(a: Array, taus: Array) -> Array:
-    q, h = jnp.zeros_like(a) + jnp.eye(*a.shape, dtype=a.dtype), min(len(taus), PANEL)
+    q, h = jnp.zeros_like(a) + jnp.eye(a.shape[0], a.shape[1], dtype=a.dtype), min(len(taus), PANEL)
     if h < len(taus):
         q = q.at[h:, h:].set(householder_product(a[h:, h:], taus[h:]))
     return _reflect(_reflectors(a[:, :h].T)[::-1], taus[:h][::-1], q.T).T if h else q
@@ -284,5 +284,5 @@ def of_each(function: Callable[..., Any], batch_rank: int, *values: Array, **par
         batched = jax.shard_map(
             batched, mesh=aval.sharding.mesh, in_specs=spec, out_specs=spec, axis_names=names
         )
-        values = tuple(specs.shard_leading(x, spec, [aval]) for x in values)
+        values = tuple(specs.shard_leading(x, tuple(spec), [aval]) for x in values)
     return batched(*values)

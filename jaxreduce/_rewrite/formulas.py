@@ -34,6 +34,7 @@ from jaxreduce._primitives.elementwise import (
 )
 from jaxreduce._primitives.groups import Along
 from jaxreduce._primitives.reduce import reduce
+from jaxreduce._primitives.segments import BySegment
 from jaxreduce._primitives.view import relabelled
 from jaxreduce._rewrite import products
 
@@ -152,11 +153,13 @@ _ALONG_AXES = {"l1_norm": _norm, "l3_norm": _norm, "weighted_logsumexp": _weight
 def product_outputs(bound: Bound) -> list[Array]:
     """Unlike the other formulas, it needs no rewriting."""
     operation, results = bound.params["operation"], bound.params["signature"].results
-    dtype, given = jnp.dtype(results[0].dtype), Operands.of(operation.roles, bound.values)
+    dtype, (x, *others) = jnp.dtype(results[0].dtype), bound.values
+    if isinstance(operation, BySegment):
+        given = [x, *others[1:]]
+    else:
+        given = Operands.of(operation.roles, bound.values)._replace(mask=None).present()
     x, *initial = (
-        v if dtypes.is_inexact(v.dtype) else converted(v, dtypes.working(dtype))
-        for v in (given.x, given.initial)
-        if v is not None
+        v if dtypes.is_inexact(v.dtype) else converted(v, dtypes.working(dtype)) for v in given
     )
     if operation.skip_nan:
         x = as_integers(functools.partial(keep, ~jnp.isnan(x)), x, jnp.ones_like(x))

@@ -35,7 +35,7 @@ def _roots(n: int) -> np.ndarray:
     def times_step(a: Any, b: Any) -> list[Any]:
         return [a * step[0] - b * step[1] >> PLACES, a * step[1] + b * step[0] >> PLACES]
 
-    table = np.array([[1 << PLACES], [0]], object)
+    table: np.ndarray = np.array([[1 << PLACES], [0]], object)
     while table.shape[1] < n:
         table = np.hstack([table, times_step(*table[:, : n - table.shape[1]])])
         step = times_step(*step)
@@ -49,7 +49,7 @@ def _constant(table: np.ndarray, like: Array) -> Array:
 
 def _as_matrix(parts: Any) -> Any:
     """What multiplies a pair of real and imaginary parts as this complex number does."""
-    stack = np.stack if isinstance(parts, np.ndarray) else jnp.stack
+    stack: Any = np.stack if isinstance(parts, np.ndarray) else jnp.stack
     return stack([stack([parts[0], -parts[1]]), parts[::-1]])
 
 

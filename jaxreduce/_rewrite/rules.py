@@ -172,7 +172,7 @@ def _log_cumsum(x: Array, *, axis: int, reverse: bool) -> Array:
 
 
 def _require_sizes(sizes: Sequence[Any]) -> None:
-    if not ffi.is_static(sizes):
+    if not ffi.is_static(tuple(sizes)):
         raise Refusal("our steps depend on its sizes, which are symbolic")
 
 

@@ -13,7 +13,7 @@ def _bernoulli_terms(count: int) -> list[float]:
     """B(2j) / (2j)! for j from 1 on. With the odd ones they are the series of x / (e^x - 1)."""
     terms = [Fraction(1)]
     for n in range(1, 2 * count + 1):
-        terms.append(-sum(t / math.factorial(n - k + 1) for k, t in enumerate(terms)))
+        terms.append(-Fraction(sum(t / math.factorial(n - k + 1) for k, t in enumerate(terms))))
     return [float(term) for term in terms[2::2]]
 
 

@@ -48,9 +48,7 @@ def test_python_imports_point_down(layer):
 def test_includes_point_down(layer):
     allowed = {used for c in CHAINS if layer in c for used in c[: c.index(layer) + 1]}
     folder = ROOT / layer if layer == "cuda" else ROOT / "cpp" / layer
-    text = "".join(
-        path.read_text() for path in folder.iterdir() if path.name not in ("module.cc", "README.md")
-    )
+    text = "".join(path.read_text() for path in folder.glob("*.[ch]*") if path.name != "module.cc")
     used = set(re.findall(r'#include "(?!xla/)(.*)/', text))
     assert used and used <= allowed
     assert layer == "ffi" or not re.search(r"#include .(xla|nanobind)/", text)

@@ -119,6 +119,11 @@ def covariance(v, other=WEIGHTS):
     )
 
 
+def correlation(v):
+    spread = mp.sqrt(covariance(v, v) * covariance(WEIGHTS[: len(v)]))
+    return covariance(v) / spread if spread else mp.nan
+
+
 def weighed_into_bins(x, axis):
     (ids, terms), _ = binned(x, axis)
     return (ids.astype(np.float32), 2, (0, 1), terms), {}
@@ -129,13 +134,11 @@ def at_an_eighth(x, axis):
     return (rows, ids, 0.125, segments), {}
 
 
-def jax_segment_quantile(x, ids, q, segments):
-    x = jnp.where(
-        ids[:, None] == np.arange(segments)[:, None, None],
-        x.astype(dtypes.inexact_of(x.dtype)),
-        np.nan,
-    )
-    return jnp.nanquantile(x, q, 1)
+def jax_segment_quantile(x, ids, q, segments, method="linear"):
+    belongs = ids[:, None] == np.arange(segments)[:, None, None]
+    x = x.astype(dtypes.inexact_of(x.dtype))
+    found = jnp.nanquantile(jnp.where(belongs, x, np.nan), q, 1, method=method)
+    return jnp.where((belongs & jnp.isnan(x)).any(1), np.nan, found)
 
 
 def mapped(x, axis):
@@ -425,7 +428,7 @@ CASES = [
         "segment_median",
         quantile(0.5),
         by_id,
-        rival=lambda x, ids, n: jax_segment_quantile(x, ids, 0.5, n),
+        rival=lambda x, ids, n: jax_segment_quantile(x, ids, 0.5, n, "midpoint"),
     ),
     real("segment_quantile", quantile(0.125), at_an_eighth, rival=jax_segment_quantile),
     *(
@@ -435,6 +438,7 @@ CASES = [
             trailing,
             rival=jax_moving(getattr(jnp, f"nan{name}")),
             wrap=from_the_end,
+            scales=lambda v, name=name: (0, {"var": np.std(v, dtype=float), "std": 1}.get(name, 0)),
         )
         for name, formula in dict(
             sum=mp.fsum, mean=mean, var=variance, std=std, min=min, max=max
@@ -443,9 +447,10 @@ CASES = [
     Case("cov", covariance, variables, wrap=of_the_pair),
     Case(
         "corrcoef",
-        lambda v: covariance(v) / mp.sqrt(covariance(v, v) * covariance(WEIGHTS[: len(v)])),
+        correlation,
         variables,
         wrap=of_the_pair,
+        scales=lambda v: (0, 1 / np.std(v, dtype=float)),
     ),
     Case("histogram", mp.fsum, weighed_into_bins),
     Case("take", lambda v: v[1], lambda x, axis: ((x, np.int32([1, 1, -1]), axis), {})),

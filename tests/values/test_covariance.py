@@ -1,5 +1,6 @@
 """Covariances, weighted variances, histograms and the quantiles of segments."""
 
+import functools
 from fractions import Fraction
 
 import catalogue
@@ -228,3 +229,20 @@ def test_a_nan_reaches_only_the_gradients_of_its_own_entries(name):
     right = jax.grad(lambda x: getattr(jnp, name)(x)[0, 1])(x[:2])
     np.testing.assert_allclose(clean, [*right, [0, 0, 0]], 1e-5, 1e-7)
     assert np.isnan(spoilt[0]).all() and np.isnan(spoilt[2]).all() and not spoilt[1].any()
+
+
+@pytest.mark.parametrize("scale", [0, 2.0**-100, 1, 2.0**100])
+def test_derivatives_at_any_scale(scale):
+    x, other = np.float32([1, 2, 6]) * np.float32(scale), np.float32([2, 0, 1]) / 2**60
+    weighted = functools.partial(jr.var, weights=np.float32([2, 2, 2]))
+    cases = [
+        (lambda x: jr.cov(x, other)[0, 1], np.array([1, -1, 0]) / 2**61),
+        (jr.cov, np.array([-2, -1, 3]) * scale),
+        (weighted, np.array([-2, -1, 3]) * scale * 2 / 3),
+    ]
+    for function, right in cases:
+        np.testing.assert_allclose(jax.jit(jax.grad(function))(x), right, 1e-6)
+    for function, factor in ((jr.cov, 1), (weighted, 2 / 3)):
+        np.testing.assert_allclose(
+            jax.jit(jax.hessian(function))(x), (np.eye(3) - 1 / 3) * factor, 1e-6
+        )

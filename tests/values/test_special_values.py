@@ -62,10 +62,13 @@ def exactly(formula, row):
 
 def is_right_at_finite(case, row, ours):
     true, right, left = exactly(case.formula, tuple(row.tolist()))
+    if np.isnan(true):  # as for the correlation of a constant
+        return np.isnan(ours.value)
     smooth = close(right, left)
     largest = np.abs(right[smooth & np.isfinite(right)]).max(initial=0)
     of_value, of_gradient = case.scales(row)
-    if case.takes("overwrite_input") and len(set(row.tolist())) < len(row):
+    is_quantile = case.name.endswith(("median", "quantile", "percentile"))
+    if is_quantile and len(set(row.tolist())) < len(row):
         # Among equal elements, a quantile follows none of them alone.
         return close(ours.value, true) and close(ours.gradient.sum(), 1)
     return (
@@ -91,7 +94,7 @@ def is_right_at_special(case, row, ours, theirs, wide):
 
 
 def is_right(case, row, ours, theirs, wide):
-    counts = ~np.isnan(row) if case.name.startswith("nan") else np.ones(3, bool)
+    counts = ~np.isnan(row) if case.name.startswith(("nan", "move_")) else np.ones(3, bool)
     if not case.formula:  # positions and truth, which no range gets in the way of but a subnormal's
         beside_nan = not counts.all() and documented("`nanargmax([nan, -inf])`")
         return ours.value == wide.value or (

@@ -25,7 +25,7 @@ class Jets(NamedTuple):
 
 def _multiply(a: Jets, b: Jets) -> Jets:
     whole, part = np.indices((len(a.mantissa),) * 2)
-    within = (part & ~whole == 0)[..., None, None]
+    within = jnp.asarray(part & ~whole == 0)[..., None, None]
     mantissa = keep(within, a.mantissa[part] * b.mantissa[whole ^ part])
     lowest = jnp.finfo(a.exponent.dtype).min
     exponent = keep(mantissa != 0, a.exponent[part] + b.exponent[whole ^ part], lowest)
