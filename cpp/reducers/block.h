@@ -1,6 +1,8 @@
 // The part of a block (see IsBlock) that both back ends share.
 #pragma once
 
+#include <cstddef>
+
 #include "reducers/reducer.h"
 
 namespace jaxreduce::inline JR_TARGET {
