@@ -3,9 +3,11 @@
 XLA's arithmetic takes a subnormal for zero on the CPU, so what must see one reads its bits.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -107,9 +109,27 @@ def converted(x: Array, dtype: DType) -> Array:
     return by_parts(convert, x.astype(dtypes.working(x.dtype))).astype(dtype)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _narrowed(x: Array, dtype: DType) -> Array:
+    """Doubles as floats or bfloat16s. XLA's cast would flush a subnormal result on a CPU."""
+    info, cast = jnp.finfo(dtype), _bits(x.astype(dtype))
+    multiples = jnp.round(abs(x) * 2.0 ** (info.nmant - info.minexp)).astype(cast.dtype)
+    bits = keep(abs(x) < float(info.tiny), multiples | (cast & jnp.iinfo(cast.dtype).min), cast)
+    return lax.bitcast_convert_type(bits, dtype)
+
+
+@_narrowed.defjvp
+def _(dtype: DType, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return _narrowed(*primals, dtype), tangents[0].astype(dtype)
+
+
 def loadable(x: Array, dtype: DType) -> Array:
     """`x`, if a kernel for `dtype` converts it on load; else a converted copy."""
-    return x if dtypes.loads_as(x.dtype, dtype) else stored(converted(x, dtype))
+    if dtypes.loads_as(x.dtype, dtype):
+        return x
+    if x.dtype in (np.float64, np.complex128) and dtype in (np.float32, jnp.bfloat16, np.complex64):
+        x = by_parts(lambda part: _narrowed(part, dtypes.real_of(dtype)), x)
+    return stored(converted(x, dtype))
 
 
 def widen(x: Array, dtype: DType | None = None) -> Array:

@@ -126,3 +126,15 @@ def test_the_derivative_in_ddof():
     for mean in (None, f32(4)):
         in_ddof = jax.grad(lambda d, mean=mean: jr.var(x, ddof=d, mean=mean))
         assert (in_ddof(1.0), jax.grad(in_ddof)(1.0)) == (26 / 4, 26 / 4)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.complex64])
+@pytest.mark.parametrize("wrap", [jax.jit, jr.reproducible])
+def test_a_narrowing_dtype_keeps_subnormals(x64, dtype, wrap):
+    least, tiny = float(jnp.finfo(dtype).smallest_subnormal), float(jnp.finfo(dtype).tiny)
+    x = np.array([0.5 * least, 1.5 * least, -2.5 * least, 7 * least, tiny - least / 4, -3, np.inf])
+    found = wrap(lambda x: jr.sum(x[:, None], 1, dtype))(x)
+    oracle.assert_same_bits(
+        found, np.array([0, 2 * least, -2 * least, 7 * least, tiny, -3, np.inf], dtype)
+    )
+    assert jax.grad(lambda x: jr.sum(x, dtype=dtype).real)(x).tolist() == [1] * 7
