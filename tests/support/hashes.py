@@ -171,6 +171,8 @@ if __name__ == "__main__":
         every = {group: hashes_of(group) for group in GROUPS}
         (FOLDER / "hashes.json").write_text(json.dumps(every, indent=1) + "\n")
     else:
-        differing = [*changed(sys.argv[1:] or GROUPS)]
-        print(*sys.argv[1:], f"differ: {differing}" if differing else "hold")
+        differing = []
+        for group in sys.argv[1:] or GROUPS:
+            differing += (own := [*changed([group])])
+            print(own or f"{group} holds", flush=True)
         sys.exit(bool(differing))
