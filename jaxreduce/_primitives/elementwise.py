@@ -128,6 +128,7 @@ def loadable(x: Array, dtype: DType) -> Array:
     if dtypes.loads_as(x.dtype, dtype):
         return x
     if x.dtype in (np.float64, np.complex128) and dtype in (np.float32, jnp.bfloat16, np.complex64):
+        x = x if dtypes.is_complex(dtype) else converted(x, dtypes.FLOAT64)
         x = by_parts(lambda part: _narrowed(part, dtypes.real_of(dtype)), x)
     return stored(converted(x, dtype))
 
