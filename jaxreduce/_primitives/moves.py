@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.interpreters import batching, mlir
 
 from jaxreduce import _compat
@@ -29,6 +29,8 @@ def by_bits(move: Callable[..., Any], *values: Array) -> Any:
 @differentiable
 def moved(indices: Any, x: Array, *, by: Callable[[Array, Any], Array]) -> Array:
     """`by(x, indices)`."""
+    if indices is not None:  # or XLA converts all of `x` before a loop that takes a block at a time
+        indices, x = lax.optimization_barrier((indices, x))
     return by_bits(lambda bits: by(bits, indices), x)
 
 

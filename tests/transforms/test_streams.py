@@ -118,6 +118,17 @@ def test_pair_energies_take_little_memory(cpu):
     assert programs.temporaries(programs.compiled(jax.value_and_grad(energy), bodies)) <= 32 << 20
 
 
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.complex64])
+def test_the_rows_are_never_copied_whole(cpu, dtype):
+    def total(w, x):
+        return jr.map_reduce(lambda v: abs(v * w), x)
+
+    program = programs.compiled(
+        jax.value_and_grad(total), np.float32(1), jax.ShapeDtypeStruct((1 << 28,), dtype)
+    )
+    assert programs.temporaries(program) <= 32 << 20
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("op", ["sum", "std", "max", "logsumexp"])
 @pytest.mark.parametrize("manual", [False, True], ids=["explicit", "shard_map"])
