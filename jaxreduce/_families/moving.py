@@ -173,7 +173,7 @@ def _deviations_dot(windows: Windows, x: Array, dx: Array) -> Array:
 
     def for_windows(wanted: Array) -> Array:
         u = keep(live, x) - keep(wanted, own, following)
-        return windows.total(sloped(u, dx)) - sloped(of(keep(live, u, np.nan)), moved)
+        return windows.total(sloped(u, dx)) - sloped(of(keep(live, u, x)), moved)
 
     return keep(is_odd, for_windows(is_odd), for_windows(~is_odd))
 

@@ -198,8 +198,8 @@ def _as_matrix(
     trailing = (
         given.shape[ids.ndim :] if math.prod(given.shape[ids.ndim :]) == 1 else x.shape[ids.ndim :]
     )
-    given, _ = shard_rows_alike(
-        broadcast(replicated(given) if given.shape[0] == 1 else given, ids.shape + trailing), ids
+    _, given = shard_rows_alike(
+        ids, broadcast(replicated(given) if given.shape[0] == 1 else given, ids.shape + trailing)
     )
     return given.reshape(ids.size, math.prod(trailing))
 

@@ -125,7 +125,8 @@ def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -
         return keep(
             groups.mask, drops - complex_sum(groups, complex_exp(groups, a, drops))[1], -jnp.inf
         )
-    return rules.log_softmax(groups, a).astype(dtypes.inexact_of(a.dtype))
+    parts = rules.parts_of(groups, a, with_log=True)
+    return rules.log_softmax(groups, a, parts).astype(dtypes.inexact_of(a.dtype))
 
 
 def _with_one_class_axis(

@@ -98,6 +98,7 @@ class Walk:
             with (
                 source_info_util.user_context(origin.traceback, name_stack=scope),
                 equation.ctx.manager,
+                jax.enable_x64(jax.enable_x64.value or _needs_x64(equation)),
             ):
                 step = Step(self, equation, [*map(read, equation.invars)], (equation, *within))
                 found = self._tracking_costs(step)
@@ -140,6 +141,13 @@ class Walk:
         except Refusal as refusal:
             step.note("let through" if step.name in self.allow else "refused", str(refusal))
         return step.bind(*step.arrays)
+
+
+def _needs_x64(equation: Any) -> bool:
+    """A part of a program may have been traced with x64 on, as some of our own functions are."""
+    wide = np.float64, np.complex128, np.int64, np.uint64
+    names = *equation.invars, *equation.outvars
+    return any(getattr(name.aval, "dtype", None) in wide for name in names)
 
 
 def _arrays(values: Sequence[Any]) -> list[Array]:

@@ -13,6 +13,7 @@ import oracle
 
 import jaxreduce as jr
 from jaxreduce._kernels import dtypes
+from jaxreduce._lowering import specs
 
 NOT_FUNCTIONS = {"Accumulator", "FallbackWarning", "export_checks", "reproducible"}
 WEIGHTS = [2, 0.5, 3, 1]
@@ -104,7 +105,8 @@ def jax_moving(reduction):
 
 def variables(x, axis):
     """The first line along the axis, beside one that does not depend on it."""
-    line = jnp.moveaxis(x, axis, 0).reshape(x.shape[axis], -1)[:, 0]
+    (lines,) = specs.shard_rows_alike(jnp.moveaxis(x, axis, 0).reshape(x.shape[axis], -1))
+    line = lines[:, 0]  # an explicit mesh cannot slice an axis that it splits
     return (line, np.resize(WEIGHTS, len(line)).astype(x.dtype)), {}
 
 

@@ -291,6 +291,12 @@ def test_hessian_vector_products_do_not_cancel(product):
     )
 
 
+def test_a_second_derivative_passes_through_the_value_of_log_softmax():
+    """At n equal logits, the Hessian of half the sum of squares is (1 + log n)(I - 1 / n)."""
+    found = jax.jit(jax.hessian(lambda x: (jr.log_softmax(x) ** 2).sum() / 2))(jnp.zeros(4))
+    assert_allclose(found, (1 + math.log(4)) * (np.eye(4) - 1 / 4), 1e-6)
+
+
 @pytest.mark.parametrize("function", [jr.softmax, jr.log_softmax])
 def test_the_cotangent_of_a_masked_output_is_ignored(function):
     _, pull_back = jax.vjp(

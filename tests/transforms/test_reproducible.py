@@ -186,6 +186,17 @@ def test_both_orders_of_grad_agree():
     )
 
 
+@pytest.mark.parametrize("nest", [lambda f: f, jax.jit], ids=["inline", "jit"])
+def test_a_part_of_the_program_may_enable_x64(nest):
+    @jax.enable_x64(True)
+    def in_doubles(x):
+        near_one = np.array([1 + 2.0**-40, 1, 1])
+        return ((x.astype(np.float64) * near_one - x).sum() * 2.0**40).astype(np.float32)
+
+    assert exactly(nest(in_doubles), np.float32([3, 5, 7])) == 3
+    assert exactly(lambda x: jr.segment_quantile(x, np.zeros(3, int), 0.75, 1), X) == 1.5e8
+
+
 @pytest.mark.long
 def test_our_own_functions_pass():
     cases = catalogue.DIFFERENTIABLE

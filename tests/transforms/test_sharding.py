@@ -189,6 +189,15 @@ def test_segments_exchange_states_where_those_are_smaller(kind, segments, width)
     assert gathers_rows == (segments * width * 24 >= x.nbytes + ids.nbytes)
 
 
+def test_the_rows_of_a_mask_and_of_weights_may_be_split_another_way():
+    x, ids, mesh = np.arange(8.0), np.arange(8) % 2, make_mesh((2, 2), AxisType.Explicit)
+    with jax.set_mesh(mesh):
+        found = jr.segment_sum(
+            put(x, mesh, "a"), ids, 2, where=put(x > 1, mesh, "b"), weights=put(x, mesh, "b")
+        )
+    assert found.tolist() == [4 + 16 + 36, 9 + 25 + 49]
+
+
 @pytest.mark.parametrize("rows", [7, 9, 1001])
 def test_uneven_shards(rows):
     mesh = make_mesh((4, 2), AxisType.Auto)

@@ -135,9 +135,8 @@ def softmax(
     if isinstance(groups, Along) and x.dtype == peak.dtype:
         given, labels = Operands(x, peak, size, live).present(), tuple(range(x.ndim))
         result = labelled.along(Operands(x, live).shape(), (), peak.dtype)
-        return labelled.bind(Probabilities(), Signature((labels,) * len(given), (result,)), given)[
-            0
-        ]
+        signature = Signature((labels,) * len(given), (result,))
+        return labelled.bind(Probabilities(), signature, given)[0]
     if quickly:
         terms = shifted_exp(widen(x, peak.dtype), groups.spread(peak), live)
         return keep(live, terms * groups.spread(divided(1, size)))
@@ -226,20 +225,15 @@ def _(groups: None, y: Array, complement: Array, dy: Array, _: object) -> tuple[
 
 
 @differentiable
-def log_softmax(groups: Along, x: Array) -> Array:
+def log_softmax(groups: Along, x: Array, parts: Outputs) -> Array:
     """In working precision."""
-    return _log_softmax(groups, x, parts_of(groups, x, with_log=True))
-
-
-def _log_softmax(groups: Along, x: Array, parts: Outputs) -> Array:
     drops = shifted(widen(x), parts["peak"], groups.mask)
     return keep(groups.mask, drops - parts["log_sum"], -jnp.inf)
 
 
 @log_softmax.derivative
-def _(groups: Along, x: Array, dx: Array) -> tuple[Array, Array]:
+def _(groups: Along, x: Array, parts: Outputs, dx: Array, _: object) -> tuple[Array, Array]:
     """d log y = (dx - dx at the dominant class) - sum((y - dominant) dx)."""
-    parts = parts_of(groups, x, with_log=True)
     y = softmax(groups, x, parts, quickly=True)
     rest = _less_dominant(None, y, parts["complement"])
     dx = keep(groups.mask, widen(dx, rest.dtype))
@@ -247,7 +241,7 @@ def _(groups: Along, x: Array, dx: Array) -> tuple[Array, Array]:
     # subtraction would transpose to a negated copy of the whole cotangent.
     small = groups.spread(-groups.dot(rest, dx), y)
     large = groups.spread(-groups.total(dx, y > DOMINANT), y)
-    return _log_softmax(groups, x, parts), keep(groups.mask, (dx + large) + small)
+    return log_softmax(groups, x, parts), keep(groups.mask, (dx + large) + small)
 
 
 def _is_label(x: Array, labels: Array, axis: int) -> Array:
