@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreduce._families.deviations import Deviations, deviations, tangents_along
+from jaxreduce._families.deviations import deviations, in_its_unit, tangents_along, total_less
 from jaxreduce._families.matmul import contract
 from jaxreduce._kernels.labels import Result
 from jaxreduce._primitives import ieee
@@ -44,13 +44,22 @@ def _inner_products(left: Array, right: Array) -> Array:
     return contract(left, (0, 1, 2), right, (0, 3, 2), result, (None, None))
 
 
-def _deviations(x: Array, w: Array | None) -> Deviations:
-    return deviations(SAMPLES if w is None else SAMPLES.only(w != 0), x, w)
+def weights_and_degrees(f: Array | None, a: Array, ddof: Any) -> tuple[Array, Array]:
+    """For frequencies `f` and reliabilities `a`, whose scale does not matter.
+
+    The degrees of freedom are sum(w (W - ddof a)) / W, where W is the sum of the weights w. If one
+    weight dominates, its term is what the others leave, so W has twice the precision.
+    """
+    _, a, _ = in_its_unit(SAMPLES, a, None)
+    w = a if f is None else stored(f * a)
+    total = SAMPLES.total(w)
+    lost = lax.stop_gradient(total_less(SAMPLES, w, total))
+    return w, with_slopes(ieee.divided, SAMPLES.dot(w, (total - stored(ddof * a)) + lost), total)
 
 
 def _scatter(x: Array, w: Array | None) -> tuple[Array, Array]:
     """The sums of the products of deviations, and the exponent of the unit of each variable."""
-    given, tail, exponent = _deviations(x, w)
+    _, (given, tail, exponent) = deviations(SAMPLES, x, w)
     head, tail = _zero_if_unknown(None, given), keep(jnp.isfinite(tail), tail)
     left, right = jnp.stack([head, head, tail]), jnp.stack([head, tail, head]).conj()
     left = left if w is None else times(left, w[None])
@@ -82,7 +91,7 @@ def _(
     """A tangent of x stays out of the units, whose products may be out of range."""
     shares = tangents_along(functools.partial(_covariance, x), (w, degrees), others)
     if dx is not None:
-        head, _, exponent = _deviations(x, w)
+        _, (head, _, exponent) = deviations(SAMPLES, x, w)
         slopes = ldexp(_over(head if w is None else times(head, w), degrees), exponent)
         known = _zero_if_unknown(None, slopes).conj()
         half = _inner_products(dx[None], known[None])

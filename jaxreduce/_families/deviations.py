@@ -12,26 +12,32 @@ from jaxreduce._families.extremes import real_extreme
 from jaxreduce._families.mean import weighted_mean
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.catalogue import find
+from jaxreduce._kernels.dtypes import DType
 from jaxreduce._primitives import ieee
 from jaxreduce._primitives.derivative import differentiable
 from jaxreduce._primitives.elementwise import (
     add_all,
+    both,
     by_parts,
+    converted,
     keep,
     ldexp,
     nan_where,
+    ordinal,
     power_of_two,
     scaled,
     split,
+    widen,
 )
 from jaxreduce._primitives.groups import Along
+from jaxreduce._primitives.integers import is_rounded_by
 from jaxreduce._primitives.linear import broadcast_with
 from jaxreduce._primitives.slopes import with_slopes
 from jaxreduce._primitives.stored import stored
 
 
 class Deviations(NamedTuple):
-    """(head + tail) 2^exponent. The heads are at most 4, so no sum of their products overflows."""
+    """(head + tail) 2^exponent. A head that has weight is at most 4, so no sum overflows."""
 
     head: Array
     tail: Array  # it has no derivative
@@ -45,31 +51,55 @@ def _less(x: Array, center: Array) -> tuple[Array, Array]:
     return difference, lax.stop_gradient((x - (difference - part)) - (center + part))
 
 
-def in_its_unit(groups: Along, x: Array) -> tuple[Array, Array]:
-    """`x` over a power of two near its largest element, and that exponent. For zeros it is 0."""
-    x, real = keep(groups.mask, x), dtypes.real_of(x.dtype)
-    least = jnp.full((1,) * x.ndim, jnp.finfo(real).minexp - 1, real)
-    mantissas, exponents = split(lax.stop_gradient(x))
-    exponent = real_extreme(
-        groups.whole(), keep(mantissas != 0, exponents, least), least, lowest=False
-    )
+def _mean(groups: Along, weights: Array | None, x: Array) -> Array:
+    if weights is None:
+        return groups.reduce(find("mean", x.dtype), {"value": x.dtype}, x)["value"]
+    return weighted_mean(groups, x, weights, dtype=x.dtype)["value"]
+
+
+def without_offset(groups: Along, x: Array, weights: Array | None, dtype: DType) -> Array:
+    """`x` as `dtype`. Integers that it would round lose an integer near their mean first."""
+    if is_rounded_by(dtypes.real_of(dtype), x.dtype) and 0 not in x.shape:
+        floats = dtypes.inexact_of(x.dtype)
+        weights = None if weights is None else lax.stop_gradient(converted(weights, floats))
+        center = _mean(groups, weights, x.astype(floats))
+        center = broadcast_with(keep(~jnp.isnan(center), center).astype(x.dtype), x)
+        size = (jnp.maximum(x, center) - jnp.minimum(x, center)).view(dtypes.unsigned_of(x.dtype))
+        x = keep(x < center, -size.astype(floats), size.astype(floats))
+    return widen(x, dtype).astype(dtype)
+
+
+def total_less(groups: Along, weights: Array, taken: Array) -> Array:
+    """Their sum less one number, rounded once."""
+    kernel, start = find("sum", weights.dtype), -taken.reshape((1,) * weights.ndim)
+    return groups.reduce(kernel, {"value": weights.dtype}, weights, initial=start)["value"]
+
+
+def in_its_unit(groups: Along, x: Array, weights: Array | None) -> tuple[Along, Array, Array]:
+    """`x` over a power of two near its largest element, and that exponent. For zeros it is 0.
+
+    An element of weight 0 matters only to the derivative in that weight. It has no say in the unit,
+    and the groups that are returned leave it out if its square is not finite there.
+    """
+    info, has_weight = jnp.finfo(x.dtype), None if weights is None else ordinal(weights) != 0
+    least = jnp.full((1,) * x.ndim, info.minexp - 1, info.dtype)
+    mantissas, exponents = split(lax.stop_gradient(keep(groups.mask, x)))
+    counted = keep(both(has_weight, mantissas != 0), exponents, least)
+    exponent = real_extreme(groups.whole(), counted, least, lowest=False)
     exponent = keep(exponent != least, exponent)
-    return stored(scaled(x, power_of_two(-exponent))), exponent
+    if has_weight is not None:
+        is_near = jnp.isfinite(mantissas) & (exponents < exponent + (info.maxexp // 2 - 4))
+        groups = groups.only(has_weight | is_near)
+    return groups, stored(scaled(keep(groups.mask, x), power_of_two(-exponent))), exponent
 
 
-def deviations(groups: Along, x: Array, weights: Array | None) -> Deviations:
-    """`x` is in working precision. The deviation of a masked element is finite, and of no use."""
-    real = dtypes.real_of(x.dtype)
-
-    def mean(part: Array) -> Array:
-        if weights is None:
-            return groups.reduce(find("mean", real), {"value": real}, part)["value"]
-        return weighted_mean(groups, part, weights, dtype=real)["value"]
-
-    x, exponent = in_its_unit(groups, x)
-    head, tail = _less(x, by_parts(mean, x))
-    head, lost = _less(head, lax.stop_gradient(by_parts(mean, head) + by_parts(mean, tail)))
-    return Deviations(head, tail + lost, exponent)
+def deviations(groups: Along, x: Array, weights: Array | None) -> tuple[Along, Deviations]:
+    """`x` is in working precision. An element that the returned groups leave out deviates by 0."""
+    groups, x, exponent = in_its_unit(groups, x, weights)
+    mean = functools.partial(by_parts, functools.partial(_mean, groups, weights))
+    head, tail = _less(x, mean(x))
+    head, lost = _less(head, lax.stop_gradient(mean(head) + mean(tail)))
+    return groups, Deviations(keep(groups.mask, head), keep(groups.mask, tail + lost), exponent)
 
 
 def tangents_along(function: Callable[..., Array], operands: Any, tangents: Any) -> list[Array]:
@@ -85,19 +115,17 @@ def tangents_along(function: Callable[..., Array], operands: Any, tangents: Any)
 
 
 def _variance(groups: Along, x: Array, weights: Array, ddof: Array, root: bool) -> Array:
-    """An element counts as often as its weight says, so one of weight 0 is absent."""
-    groups = groups.only(weights != 0)
-    head, tail, exponent = deviations(groups, x, weights)
+    """An element counts as often as its weight says."""
+    groups, (head, tail, exponent) = deviations(groups, x, weights)
     parts = (jnp.real, jnp.imag) if dtypes.is_complex(x.dtype) else (jnp.real,)
     squares = [
         stored(with_slopes(jnp.multiply, part(head), part(head + 2 * tail))) for part in parts
     ]
-    found = weighted_mean(
-        groups, sum(squares[1:], squares[0]), weights, dtype=weights.dtype, with_weight=True
-    )
-    count = keep(jnp.isfinite(found["weight"]), found["weight"], jnp.finfo(weights.dtype).max / 2)
-    factor = nan_where(count <= ddof, with_slopes(ieee.divided, count, count - ddof))
-    variance = with_slopes(jnp.multiply, found["value"], factor)
+    degrees = total_less(groups, broadcast_with(weights, x), ddof)
+    divisor = jnp.maximum(degrees, jnp.finfo(degrees.dtype).tiny)
+    factor = 1 + with_slopes(ieee.divided, broadcast_with(ddof, divisor), divisor)
+    mean_square = _mean(groups, weights, sum(squares[1:], squares[0]))
+    variance = with_slopes(jnp.multiply, mean_square, nan_where(ordinal(degrees) <= 0, factor))
     if not root:
         return ldexp(variance, 2 * exponent)
     size = with_slopes(ieee.square_root, keep(variance != 0, variance, 1))
@@ -116,7 +144,7 @@ def _(
     """A tangent of x stays out of the unit, whose square may be out of range."""
     shares = tangents_along(functools.partial(_variance, groups, x, root=root), (w, ddof), others)
     if dx is not None:
-        near_one, exponent = in_its_unit(groups.only(w != 0), x)
-        share = jax.jvp(lambda v: _variance(groups, v, w, ddof, root), (near_one,), (dx,))[1]
+        present, near_one, exponent = in_its_unit(groups, x, w)
+        share = jax.jvp(lambda v: _variance(present, v, w, ddof, root), (near_one,), (dx,))[1]
         shares.append(share if root else ldexp(share, exponent))
     return weighted_variance(groups, x, w, ddof, root=root), add_all(shares)

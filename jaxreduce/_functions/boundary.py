@@ -207,8 +207,8 @@ def without_negative(*weights: str) -> Callable[[F], F]:
                 known = np.asarray(0 if w is None or isinstance(w, jax.core.Tracer) else w)
                 if known.dtype.kind in "ifV" and (known < 0).any():
                     raise ValueError(
-                        f"jr.{function.__name__}: `{name}` has {known[known < 0][0]}. They are "
-                        "frequencies, so pass none that is negative."
+                        f"jr.{function.__name__}: `{name}` has {known[known < 0][0]}. Pass no "
+                        "weight that is negative."
                     )
             return function(*args, **kwargs)
 

@@ -7,21 +7,19 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxreduce._families.covariance import SAMPLES, correlation, covariance
+from jaxreduce._families.covariance import SAMPLES, correlation, covariance, weights_and_degrees
+from jaxreduce._families.deviations import without_offset
 from jaxreduce._functions import arguments
 from jaxreduce._functions.boundary import public, without_negative
 from jaxreduce._functions.variance import checked_ddof
 from jaxreduce._kernels import dtypes
 from jaxreduce._kernels.dtypes import DType
 from jaxreduce._lowering import specs
-from jaxreduce._primitives import ieee
 from jaxreduce._primitives.elementwise import nan_where, widen
-from jaxreduce._primitives.integers import without_offset
-from jaxreduce._primitives.stored import stored
 
 
-def _variables(name: str, rowvar: bool, dtype: Any, **given: Any) -> tuple[Array, DType]:
-    """A row for each variable, in working precision, and the dtype of the result."""
+def _variables(name: str, rowvar: bool, dtype: Any, **given: Any) -> tuple[list[Array], DType]:
+    """Matrices with a row for each variable, and the dtype of the result."""
     arrays = {key: arguments.array(name, v, key) for key, v in given.items() if v is not None}
     for key, x in arrays.items():
         if x.ndim > 2:
@@ -42,14 +40,15 @@ def _variables(name: str, rowvar: bool, dtype: Any, **given: Any) -> tuple[Array
             f"jr.{name}: `y` has {rows[1].shape[1]} observations, and the first array has "
             f"{rows[0].shape[1]}. Pass as many of each, and check `rowvar`."
         )
-    working, spec = dtypes.working(wanted), (None, specs.spec_of(rows[0])[1])
-    rows = [widen(without_offset(x, (1,), working), working).astype(working) for x in rows]
-    return jnp.concatenate(
-        [specs.shard_leading(x, spec, [*map(jax.typeof, rows)]) for x in rows]
-    ), wanted
+    spec, avals = (None, specs.spec_of(rows[0])[1]), [*map(jax.typeof, rows)]
+    return [specs.shard_leading(x, spec, avals) for x in rows], wanted
 
 
-def _weights(argument: str, value: ArrayLike | None, x: Array) -> Array | None:
+def _joined(rows: list[Array], w: Array | None, dtype: DType) -> Array:
+    return jnp.concatenate([without_offset(SAMPLES, x, w, dtypes.working(dtype)) for x in rows])
+
+
+def _weights(argument: str, value: ArrayLike | None, x: Array, dtype: DType) -> Array | None:
     if value is None:
         return None
     w = (arguments.integers if argument == "fweights" else arguments.array)("cov", value, argument)
@@ -58,7 +57,7 @@ def _weights(argument: str, value: ArrayLike | None, x: Array) -> Array | None:
             f"jr.cov: `{argument}` is {w.dtype} of shape {w.shape}. Pass a real weight for each of "
             f"the {x.shape[1]} observations."
         )
-    return specs.shard_alike([x, abs(widen(w, x.dtype))[None]])[1]
+    return specs.shard_alike([x, abs(widen(w, dtype))[None]])[1]
 
 
 @without_negative("fweights", "aweights")
@@ -81,15 +80,16 @@ def cov(
     [[ 1. -2.]
      [-2.  4.]]
     """
-    x, wanted = _variables("cov", rowvar, dtype, m=m, y=y)
-    f, a = _weights("fweights", fweights, x), _weights("aweights", aweights, x)
-    w = a if f is None else f if a is None else stored(f * a)
+    rows, wanted = _variables("cov", rowvar, dtype, m=m, y=y)
+    w = _weights("fweights", fweights, rows[0], wanted)
     taken = checked_ddof("cov", int(not bias) if ddof is None else ddof, None)
-    count = SAMPLES.count(None, x.shape, x.dtype).reshape(1, 1) if w is None else SAMPLES.total(w)
-    if w is not None and a is not None:
-        taken = stored(taken * ieee.divided(SAMPLES.dot(w, a), count))
-    degrees = nan_where(count <= taken, count - taken).astype(count.dtype)
-    return covariance(None, x, w, degrees).astype(wanted).squeeze()
+    if (a := _weights("aweights", aweights, rows[0], wanted)) is not None:
+        w, degrees = weights_and_degrees(w, a, taken)
+    x = _joined(rows, w, wanted)
+    if a is None:
+        count = SAMPLES.count(None, x.shape, x.dtype) if w is None else SAMPLES.total(w)
+        degrees = (count.reshape(1, 1) - taken).astype(count.dtype)
+    return covariance(None, x, w, nan_where(degrees <= 0, degrees)).astype(wanted).squeeze()
 
 
 @public()
@@ -103,4 +103,4 @@ def corrcoef(
      [-1.  1.]]
     """
     rows, wanted = _variables("corrcoef", rowvar, dtype, x=x, y=y)
-    return correlation(rows).astype(wanted).squeeze()
+    return correlation(_joined(rows, None, wanted)).astype(wanted).squeeze()

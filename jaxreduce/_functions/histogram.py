@@ -16,9 +16,11 @@ from jaxreduce._functions.average import average
 from jaxreduce._functions.boundary import public
 from jaxreduce._functions.segments import segment_sum
 from jaxreduce._kernels import dtypes
+from jaxreduce._kernels.dtypes import DType
 from jaxreduce._lowering import specs
 from jaxreduce._primitives import ieee
 from jaxreduce._primitives.elementwise import by_parts, converted, keep, ordinal, widen
+from jaxreduce._primitives.integers import in_two
 
 RULES = {"sqrt": lambda n: math.isqrt(n - 1) + 1, "sturges": lambda n: (n - 1).bit_length() + 1}
 
@@ -42,8 +44,7 @@ def _even_edges(x: Array, count: int, ends: Array | None) -> Array:
     low, high = ends = converted(ends, x.dtype)
     ends = keep(ordinal(low) != ordinal(high), ends, ends + np.array([-0.5, 0.5], x.dtype))
     shares = np.stack([np.arange(count, -1, -1), np.arange(count + 1)], 1).astype(np.int32)
-    with jax.numpy_dtype_promotion("standard"):
-        return cast(Array, average(jnp.broadcast_to(ends, shares.shape), 1, shares))
+    return cast(Array, average(jnp.broadcast_to(ends, shares.shape), 1, shares))
 
 
 def _bins_of(x: Array, edges: Array) -> Array:
@@ -60,7 +61,17 @@ def _bins_of(x: Array, edges: Array) -> Array:
     return keep(~jnp.isnan(x) & ~jnp.isnan(edges).any(), found, -1)
 
 
+def _as_terms(w: Array, ids: Array, dtype: DType) -> tuple[Array, Array]:
+    """Weights as floats that lose none of their digits, and their bins."""
+    if dtypes.is_inexact(w.dtype):
+        return converted(w, dtype), ids
+    if w.dtype.itemsize >= 4:
+        w, ids = jnp.stack(in_two(w), -1), jnp.stack([ids, ids], -1)
+    return w.astype(jnp.promote_types(dtype, dtypes.inexact_of(w.dtype))), ids
+
+
 @public()
+@jax.numpy_dtype_promotion("standard")
 def _histogram(
     name: str,
     a: ArrayLike,
@@ -78,12 +89,15 @@ def _histogram(
             f"jr.{name}: `a` is {x.dtype} of shape {x.shape}, and `weights` has shape {w.shape}. "
             "Pass real numbers, and no weights or one for each."
         )
-    x = converted(x, dtypes.inexact_of(x.dtype))
+    promoted = dtypes.inexact_of(x.dtype if weights is None else jnp.result_type(x, w))
+    x = converted(x, dtypes.real_of(promoted))
     given = None if b is None else specs.replicated(jnp.asarray(b))
     edges = converted(jnp.asarray(given), x.dtype) if count is None else None
     edges = _even_edges(x, _bin_count(count, x.size), given) if edges is None else edges
     ids = jnp.atleast_1d(_bins_of(x, edges))
-    totals = segment_sum(w if weights is None else jnp.atleast_1d(w), ids, len(edges) - 1)
+    if weights is not None:
+        w, ids = _as_terms(jnp.atleast_1d(w), ids, promoted)
+    totals = segment_sum(w, ids, len(edges) - 1)
     if density:
         dtype = dtypes.inexact_of(
             edges.dtype if weights is None else jnp.result_type(edges, totals)
@@ -110,6 +124,8 @@ def histogram(
     [1. 5.] [0. 2. 4.]
     """
     is_count = isinstance(bins, str) or jnp.ndim(_as_array(bins)) == 0
+    if is_count and not isinstance(bins, jax.core.Tracer):
+        bins = np.asarray(bins).item()
     argument, given = ("range", range) if is_count else ("bins", bins)
     given = None if given is None else _as_array(given)
     if given is not None:
@@ -119,6 +135,8 @@ def histogram(
                 f"jr.histogram: `{argument}` is {given}. Pass two{' or more' * (not is_count)} "
                 "ascending numbers."
             )
+        if isinstance(given, np.ndarray) and given.dtype.kind in "iuO":
+            given = given.astype(float)  # with x64 off, JAX would wrap a large integer
     count = bins if is_count else None
     return _histogram("histogram", a, given, count, weights, bool(density), out_sharding)
 

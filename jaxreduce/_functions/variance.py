@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxreduce._families.deviations import weighted_variance
+from jaxreduce._families.deviations import weighted_variance, without_offset
 from jaxreduce._families.variance import distance, variance
 from jaxreduce._functions import arguments, sums
 from jaxreduce._functions.arguments import Axis, AxisName, squeeze
@@ -24,7 +24,7 @@ from jaxreduce._primitives.elementwise import (
     widen,
 )
 from jaxreduce._primitives.groups import Along
-from jaxreduce._primitives.integers import exact_kernel, without_offset
+from jaxreduce._primitives.integers import exact_kernel
 from jaxreduce._primitives.linear import stretched_axes
 from jaxreduce._primitives.slopes import with_slopes
 
@@ -82,10 +82,10 @@ def _spread(
             raise ValueError(
                 f"jr.{name}: `weights` is {weights.dtype}. Pass real ones, and no `mean`."
             )
-        x = converted(x if groups.devices else without_offset(x, groups.axes, read_as), read_as)
         x, w = shard_alike([x, widen(weights, read_as)])
         w = nan_where(w < 0, w)  # one that is traced
-        value = weighted_variance(groups, x, w, jnp.asarray(ddof).astype(w.dtype), root=root)
+        x, taken = without_offset(groups, x, w, read_as), jnp.asarray(ddof).astype(w.dtype)
+        value = weighted_variance(groups, x, w, arguments.with_rank(taken, x.ndim), root=root)
         return {"value": value.astype(wanted)}
     groups = arguments.without_nan(groups, x, read_as) if skip_nan else groups
     x = loadable(x, read_as)

@@ -52,10 +52,3 @@ def exact_kernel(op: str, dtype: DType, *operands: Array) -> Kernel:
         is_rounded_by(dtypes.FLOAT32, x.dtype) or x.dtype == dtypes.FLOAT64 for x in operands
     )
     return find(op, dtypes.FLOAT64 if large else dtype)
-
-
-def without_offset(x: Array, axes: tuple[int, ...], dtype: DType) -> Array:
-    """Integers that `dtype` would round, less the least one. That leaves their spread as it is."""
-    if not is_rounded_by(dtypes.real_of(dtype), x.dtype) or 0 in x.shape:
-        return x
-    return lax.bitcast_convert_type(x - x.min(axes, keepdims=True), dtypes.unsigned_of(x.dtype))

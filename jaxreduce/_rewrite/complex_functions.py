@@ -54,7 +54,7 @@ def sign(z: Array) -> Array:
 
 def divide(x: Array, y: Array) -> Array:
     """Smith's way: both are divided by the larger part of `y`, so no square is formed."""
-    is_steep = abs(y.real) < abs(y.imag)
+    is_steep = (abs(y.real) < abs(y.imag)) | jnp.isnan(y.real)  # its other part may be infinite
     top, bottom = (jnp.where(is_steep, _turned_back(v), v) for v in jnp.broadcast_arrays(x, y))
     half = jnp.where(jnp.maximum(*(_sides(v.real, v.imag)[0] for v in (x, y))) > 2.0**126, 0.5, 1)
     a, b, c, d = (v * half.astype(v.dtype) for v in (top.real, top.imag, bottom.real, bottom.imag))

@@ -96,6 +96,8 @@ def elementary(name: str, *values: Array) -> Array:
 
 def integer_power(x: Array, *, y: int) -> Array:
     """By squaring, from the leading bit of the exponent on."""
+    if y < -1 and dtypes.is_complex(x.dtype):  # a product that overflows would be NaN
+        x, y = 1 / x, -y
     found = x if y else lax.full_like(x, 1)
     for bit in f"{abs(y):b}"[1:]:
         found = found * found * x if bit == "1" else found * found

@@ -144,7 +144,8 @@ def _eliminate(columns: Array, order: Array, first: Any) -> _Elimination:
             if jnp.iscomplexobj(columns)
             else abs(candidates)
         )
-        swap = lax.argmax(jnp.where(place < first, -1, sizes), 0, np.int32)
+        is_passed = (place < first) | jnp.isnan(sizes) & (place > first)
+        swap = lax.argmax(jnp.where(is_passed, -1, sizes), 0, np.int32)
         pivot, new, old = _rows(candidates, swap, 1), _rows(order, swap, 1), _rows(order, first, 1)
         order = jnp.where(place == first, new, jnp.where(place == swap, old, order))
         lower = columns / jnp.where(pivot == 0, 1, pivot)[None]

@@ -34,7 +34,7 @@ def zeta(s: Array, q: Array) -> Array:
     part, is_even = q - jnp.floor(q), s % 2 == 0
     starts = jnp.stack([jnp.where(q > 0, q, part), jnp.ceil(q) - q, 1 - q], -1)
     upward, near, far = jnp.unstack(_positive_zeta(s[..., None], starts), axis=-1)
-    reflected = upward + jnp.where(is_even, near - far, far - near)
+    reflected = jnp.where(is_even, (upward + near) - far, (upward - near) + far)
     at_pole = jnp.where(is_even, math.inf, math.nan)
     below = jnp.where(s % 1 == 0, jnp.where(part == 0, at_pole, reflected), math.nan)
     return jnp.where(s > 1, jnp.where(q > 0, upward, below), jnp.where(s == 1, math.inf, math.nan))

@@ -192,6 +192,18 @@ def test_awkward_matrices_give_what_lapack_gives(cpu, name):
     jax.tree.map(assert_array_equal, exactly(function, np.float32(a)), function(np.float32(a)))
 
 
+def test_a_nan_is_no_pivot_where_there_is_a_number():
+    a = np.eye(4, dtype=np.float32) * 2 + 0.5
+    a[3, 0] = np.nan
+    assert jr.reproducible(lax.linalg.lu)(a)[1][0] == 0
+    assert np.isnan(jr.reproducible(jax.grad(jnp.linalg.det))(a)).any()
+
+
+def test_a_complex_power_that_overflows_has_the_reciprocal_zero():
+    found = jr.reproducible(lambda z: [z**-2, z**-3, 1 / (z * z)])(np.complex64([1e30 + 1e30j]))
+    assert not np.any(found)
+
+
 def test_a_nan_in_a_matrix_is_never_lost():
     def run(a):
         factors = jnp.linalg.cholesky(a), jnp.linalg.qr(a)[1]

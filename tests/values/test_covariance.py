@@ -78,8 +78,38 @@ def test_weighted_variances_at_the_edges():
     assert jax.grad(lambda x: jr.std(x, weights=ones))(ones).tolist() == [0, 0]
 
 
+def test_an_element_without_weight_takes_no_digits_from_integers():
+    x, w = np.int32([0, 1700000001, 1700000003]), np.int32([0, 1, 1])
+    assert jr.var(x, where=x > 0, weights=np.ones(3)) == jr.var(x, weights=w) == 1
+    assert jr.cov(x, fweights=w) == jr.cov(-x, aweights=w) == 2
+    assert jr.std(np.int32([-(2**31), 2**31 - 1]), weights=w[1:]) == 2.0**31
+
+
+@pytest.mark.parametrize("ddof", [0, 1])
+@pytest.mark.parametrize(
+    "a", [[1e20, 2e20, 3e20], [1e-20, 2e-20, 3e-20], [1e-44] * 3, [1, 1e-3, 1e-3], [1e8, 1, 1]]
+)
+def test_weights_of_any_size(a, ddof):
+    x, a = np.float32([[1, 2, 4]]), np.float32(a)
+    w = np.array(oracle.fractions(a))
+    true = exact_covariance(x, a, ddof * (w @ w) / sum(w))[0]
+    oracle.assert_within(jr.cov(x, ddof=ddof, aweights=a)[None], [*true], 4)
+    if sum(w) > ddof:
+        oracle.assert_within(
+            jr.var(x, 1, ddof=ddof, weights=a), [*exact_covariance(x, a, ddof)[0]], 4
+        )
+
+
+def test_the_derivative_in_a_weight_of_zero():
+    x, w = np.float32([1, 2, 5, nan, 3e38]), np.float32([1, 1, 0, 0, 0])
+    assert jax.grad(lambda w: jr.var(x, weights=w))(w).tolist() == [0, 0, 6, 0, 0]
+    assert jax.grad(lambda w: jr.var(x, weights=w * 2.0**-100))(w).tolist() == [0, 0, 6, 0, 0]
+    assert_allclose(jax.grad(lambda w: jr.cov(x[:3], aweights=w))(w[:3]), [0, 0, 11.5], 0, 1e-6)
+
+
 def test_gradients_of_weighted_variances(x64):
     x, w = data.normal((3, 6), float), abs(data.normal(6, float, 1))
+    w[2] = 0
 
     def plain(x, w):
         return jnp.sqrt(((x - (x @ w)[:, None] / w.sum()) ** 2 @ w) / (w.sum() - 1)).sum()
@@ -144,6 +174,28 @@ def test_the_edges_of_a_histogram():
     assert jr.histogram(np.float32([]), 2)[1].tolist() == [0, 0.5, 1]
     odd = np.float32([nan, -nan, inf, -1e-45, -0.0, 1e-45, 1])
     assert jax.jit(lambda top: jr.histogram(odd, 2, (-1, top))[0])(1.0).tolist() == [1, 3]
+
+
+def test_a_histogram_takes_large_integers_for_its_edges():
+    x = np.float32([1e9, 3e9, 9e9])
+    assert jr.histogram(x, jnp.array(2), (0, 10**10))[0].tolist() == [2, 1]
+    assert jr.histogram(x, np.array([0, 2, 4]) * 10**9)[0].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("weights", "total"),
+    [
+        (np.full(3, 100, np.uint8), 300),
+        (np.int32([2**31 - 1, 2**31 - 1, 2**31 - 1, -(2**31), -(2**31), -(2**31)]), -3),
+        (np.full(5, 2**30, np.int32), 5 * 2**30),
+        (np.full(5, 2e4, np.float16), 1e5),
+        (np.ones(301, jnp.bfloat16), 301),
+    ],
+)
+def test_a_histogram_promotes_its_weights_with_its_data(weights, total):
+    assert jr.histogram(np.zeros(len(weights), np.float32), 1, weights=weights)[0].item() == total
+    found = jr.histogram(np.float16([1]), [0, 1.0004, 2], weights=np.float32([3]))[0]
+    assert found.tolist() == [3, 0]
 
 
 def test_a_count_goes_beyond_what_a_float_holds(cpu):

@@ -177,11 +177,11 @@ def test_complex_branch_cuts_and_infinities(name):
 
 @DTYPES
 def test_zeta_and_polygamma(x64, dtype):
-    x = np.array([0.01, 0.7, 1, 3.5, 40, 1e6, -0.3, -2.25, -31.6], dtype)
-    with mp.workprec(100):
-        for order in (0, 1, 2, 5):
+    x = np.array([0.01, 0.7, 1, 3.5, 40, 1e6, -0.3, -0.5, -2.25, -31.6, -100.5], dtype)
+    with mp.workprec(200):
+        for order in (0, 1, 2, 5, 12):
             found = jax.jit(jr.reproducible(lax.polygamma))(np.full_like(x, order), x)
-            right = [float(mp.polygamma(order, v)) for v in x.tolist()]
+            right = np.array([float(mp.polygamma(order, v)) for v in x.tolist()], dtype)
             np.testing.assert_allclose(found, right, 20 * jnp.finfo(dtype).eps)
         s, q = np.array([[1.25, 2.5, 30, 7, 2, 3], [0.5, 9, 2, 1e3, inf, 1]], dtype)
         right = [
