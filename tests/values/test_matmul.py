@@ -48,6 +48,18 @@ def test_ordinary_cancelling_and_extreme_terms(kernels, dtype, shape):
         assert_same_bits(jr.einsum("km,nk->mn", a.T.copy(), b.T.copy()), found)
 
 
+@pytest.mark.parametrize("depth", [3, 20])
+def test_rows_and_columns_of_every_scale(kernels, depth):
+    exponents = [-1070, -1040, -1030, -1026, -1022, -1000, -520, -60, 0, 100, 490, 1000, 1019]
+    scales = np.ldexp(1.0, np.resize(exponents, 52))
+    a, b = data.normal((52, depth), float), data.normal((depth, 52), float, 1)
+    a, b = a * scales[:, None], b * scales
+    for left, right in ((a, b), (a, b / scales * 1e30), (a / scales[:, None] * 1e30, b)):
+        found = jr.matmul(left, right)
+        assert_exact_product(found, left, right)
+        assert_same_bits(jr.vecdot(left[:, None], right.T), found)
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_ties_and_what_breaks_them(kernels, dtype):
     info = jnp.finfo(dtype)

@@ -189,8 +189,9 @@ JR_INLINE void add_micro_panels(const MicroPanels& rows, const MicroPanels& colu
 void add_compensated(Corner corner, int depth, int row, int column, TileSums& sums) {
   constexpr int kRows = kCompensatedRows, kMicroPanels = kCompensatedMicroPanels;
   const auto bias = [&](int r, int s) JR_LAMBDA {
+    // The sizes meet first, so that it is flushed to 0 only if all the products are.
     return native::load<double>(sums.of_columns.block_size + column + s * kWidth) *
-           (sums.of_rows.block_size[row + r] * (4 * depth));
+           sums.of_rows.block_size[row + r] * double(4 * depth);
   };
   Register heads[kRows][kMicroPanels], tails[kRows][kMicroPanels];
   for_each_register<kRows, kMicroPanels>([&](int r, int s) JR_LAMBDA {
