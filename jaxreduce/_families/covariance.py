@@ -6,12 +6,28 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreduce._families.deviations import deviations, in_its_unit, tangents_along, total_less
+from jaxreduce._families.deviations import (
+    deviations,
+    in_its_unit,
+    lifted,
+    tangents_along,
+    total_less,
+)
 from jaxreduce._families.matmul import contract
 from jaxreduce._kernels.labels import Result
 from jaxreduce._primitives import ieee
 from jaxreduce._primitives.derivative import differentiable
-from jaxreduce._primitives.elementwise import add_all, by_parts, keep, ldexp, nan_where, times
+from jaxreduce._primitives.elementwise import (
+    add_all,
+    by_parts,
+    exponent_of,
+    keep,
+    ldexp,
+    nan_where,
+    power_of_two,
+    scaled,
+    times,
+)
 from jaxreduce._primitives.groups import Along
 from jaxreduce._primitives.linear import broadcast_with
 from jaxreduce._primitives.slopes import sloped, with_slopes
@@ -50,16 +66,24 @@ def weights_and_degrees(f: Array | None, a: Array, ddof: Any) -> tuple[Array, Ar
     The degrees of freedom are sum(w (W - ddof a)) / W, where W is the sum of the weights w. If one
     weight dominates, its term is what the others leave, so W has twice the precision.
     """
-    _, a, _ = in_its_unit(SAMPLES, a, None)
+    a = keep(None if f is None else f != 0, a)
+    exponent = in_its_unit(SAMPLES, a, None)[2] + (
+        0 if f is None else exponent_of(SAMPLES.total(f))
+    )
+    limit = -jnp.finfo(
+        a.dtype
+    ).minexp  # they are brought well above 1, so the least are not flushed
+    a = stored(scaled(a, power_of_two(jnp.clip(24 - exponent, -limit, limit))))
     w = a if f is None else stored(f * a)
     total = SAMPLES.total(w)
     lost = lax.stop_gradient(total_less(SAMPLES, w, total))
     return w, with_slopes(ieee.divided, SAMPLES.dot(w, (total - stored(ddof * a)) + lost), total)
 
 
-def _scatter(x: Array, w: Array | None) -> tuple[Array, Array]:
+def _scatter(x: Array, w: Array | None, lifts: bool = False) -> tuple[Array, Array]:
     """The sums of the products of deviations, and the exponent of the unit of each variable."""
-    _, (given, tail, exponent) = deviations(SAMPLES, x, w)
+    groups, own = deviations(SAMPLES, x, w)
+    given, tail, exponent = lifted(groups, own, w) if lifts and w is not None else own
     head, tail = _zero_if_unknown(None, given), keep(jnp.isfinite(tail), tail)
     left, right = jnp.stack([head, head, tail]), jnp.stack([head, tail, head]).conj()
     left = left if w is None else times(left, w[None])
@@ -74,14 +98,14 @@ def _over(x: Array, divisor: Array) -> Array:
     return by_parts(lambda part: with_slopes(ieee.divided, part, whole), x)
 
 
-def _covariance(x: Array, w: Array | None, degrees: Array) -> Array:
-    sums, exponent = _scatter(x, w)
+def _covariance(x: Array, w: Array | None, degrees: Array, lifts: bool = False) -> Array:
+    sums, exponent = _scatter(x, w, lifts)
     return ldexp(_over(sums, degrees), exponent + exponent.T)
 
 
 @differentiable
 def covariance(groups: None, x: Array, w: Array | None, degrees: Array) -> Array:
-    return _covariance(x, w, degrees)
+    return _covariance(x, w, degrees, lifts=True)
 
 
 @covariance.derivative

@@ -20,11 +20,13 @@ from jaxreduce._primitives.elementwise import (
     both,
     by_parts,
     converted,
+    exponent_of,
     keep,
     ldexp,
     nan_where,
     ordinal,
     power_of_two,
+    reciprocal,
     scaled,
     split,
     widen,
@@ -32,7 +34,7 @@ from jaxreduce._primitives.elementwise import (
 from jaxreduce._primitives.groups import Along
 from jaxreduce._primitives.integers import is_rounded_by
 from jaxreduce._primitives.linear import broadcast_with
-from jaxreduce._primitives.slopes import with_slopes
+from jaxreduce._primitives.slopes import sloped, with_slopes
 from jaxreduce._primitives.stored import stored
 
 
@@ -102,6 +104,19 @@ def deviations(groups: Along, x: Array, weights: Array | None) -> tuple[Along, D
     return groups, Deviations(keep(groups.mask, head), keep(groups.mask, tail + lost), exponent)
 
 
+def lifted(groups: Along, found: Deviations, weights: Array) -> Deviations:
+    """In a smaller unit, where tiny weights would make the mean square underflow.
+
+    A derivative needs none of this, and its tangents would lose their range.
+    """
+    head, tail, exponent = found
+    head, tail = (keep(ordinal(weights) != 0, v) for v in (head, tail))
+    size = exponent_of(_mean(groups, weights, abs(head.real) + abs(head.imag)))
+    lift = jnp.maximum(jnp.floor(-size / 2) - jnp.finfo(size.dtype).maxexp // 8, 0)
+    factor = power_of_two(lift)
+    return Deviations(scaled(head, factor), scaled(tail, factor), exponent - lift)
+
+
 def tangents_along(function: Callable[..., Array], operands: Any, tangents: Any) -> list[Array]:
     """What each operand that has a tangent adds to that of the result."""
 
@@ -114,27 +129,27 @@ def tangents_along(function: Callable[..., Array], operands: Any, tangents: Any)
     return [along(at) for at, tangent in enumerate(tangents) if tangent is not None]
 
 
-def _variance(groups: Along, x: Array, weights: Array, ddof: Array, root: bool) -> Array:
-    """An element counts as often as its weight says."""
-    groups, (head, tail, exponent) = deviations(groups, x, weights)
-    parts = (jnp.real, jnp.imag) if dtypes.is_complex(x.dtype) else (jnp.real,)
+def _variance(groups: Along, found: Deviations, weights: Array, ddof: Array) -> Array:
+    """In the square of their unit. An element counts as often as its weight says."""
+    (head, tail, _), info = found, jnp.finfo(weights.dtype)
+    parts = (jnp.real, jnp.imag) if dtypes.is_complex(head.dtype) else (jnp.real,)
     squares = [
         stored(with_slopes(jnp.multiply, part(head), part(head + 2 * tail))) for part in parts
     ]
-    degrees = total_less(groups, broadcast_with(weights, x), ddof)
-    divisor = jnp.maximum(degrees, jnp.finfo(degrees.dtype).tiny)
-    factor = 1 + with_slopes(ieee.divided, broadcast_with(ddof, divisor), divisor)
+    counts = [total_less(groups, broadcast_with(weights, head), v) for v in (0 * ddof, ddof)]
+    factor = with_slopes(ieee.divided, *(jnp.clip(n, info.tiny, info.max) for n in counts))
     mean_square = _mean(groups, weights, sum(squares[1:], squares[0]))
-    variance = with_slopes(jnp.multiply, mean_square, nan_where(ordinal(degrees) <= 0, factor))
-    if not root:
-        return ldexp(variance, 2 * exponent)
-    size = with_slopes(ieee.square_root, keep(variance != 0, variance, 1))
-    return ldexp(keep(variance != 0, size), exponent)
+    return with_slopes(jnp.multiply, mean_square, nan_where(ordinal(counts[1]) <= 0, factor))
 
 
 @differentiable
 def weighted_variance(groups: Along, x: Array, weights: Array, ddof: Array, *, root: bool) -> Array:
-    return _variance(groups, x, weights, ddof, root)
+    groups, found = deviations(groups, x, weights)
+    found = lifted(groups, found, weights)
+    variance = _variance(groups, found, weights, ddof)
+    if root:
+        return ldexp(ieee.square_root(variance), found.exponent)
+    return ldexp(variance, 2 * found.exponent)
 
 
 @weighted_variance.derivative
@@ -142,9 +157,16 @@ def _(
     groups: Along, x: Array, w: Array, ddof: Array, dx: Array | None, *others: Any, root: bool
 ) -> tuple[Array, Array]:
     """A tangent of x stays out of the unit, whose square may be out of range."""
-    shares = tangents_along(functools.partial(_variance, groups, x, root=root), (w, ddof), others)
-    if dx is not None:
-        present, near_one, exponent = in_its_unit(groups, x, w)
-        share = jax.jvp(lambda v: _variance(present, v, w, ddof, root), (near_one,), (dx,))[1]
-        shares.append(share if root else ldexp(share, exponent))
+    present, near_one, exponent = in_its_unit(groups, x, w)
+
+    def variance(x: Array, w: Array, ddof: Array) -> Array:
+        found = deviations(present, x, w)[1]
+        return ldexp(_variance(present, found, w, ddof), 2 * found.exponent)
+
+    shares = tangents_along(variance, (near_one, w, ddof), (dx, *others))
+    powers = [power for power, v in zip((1, 2, 2), (dx, *others), strict=True) if v is not None]
+    if root:
+        slope = reciprocal(2 * weighted_variance(present, near_one, w, ddof, root=True))
+        shares = [sloped(slope, share) for share in shares]
+    shares = [ldexp(v, (power - root) * exponent) for v, power in zip(shares, powers, strict=True)]
     return weighted_variance(groups, x, w, ddof, root=root), add_all(shares)

@@ -96,16 +96,14 @@ def _histogram(
     edges = _even_edges(x, _bin_count(count, x.size), given) if edges is None else edges
     ids = jnp.atleast_1d(_bins_of(x, edges))
     if weights is not None:
-        w, ids = _as_terms(jnp.atleast_1d(w), ids, promoted)
+        w, ids = _as_terms(
+            jnp.atleast_1d(w), ids, dtypes.working(promoted) if density else promoted
+        )
     totals = segment_sum(w, ids, len(edges) - 1)
     if density:
-        dtype = dtypes.inexact_of(
-            edges.dtype if weights is None else jnp.result_type(edges, totals)
-        )
-        shares, widths = widen(totals, dtype), jnp.diff(widen(edges, dtype))
-        totals = by_parts(
-            lambda part: ieee.divided(part, widths), shares / sums.sum(shares)
-        ).astype(dtype)
+        shares, widths = widen(totals, promoted), jnp.diff(widen(edges, promoted))
+        shares = shares / sums.mean(shares) / len(shares)  # their sum could overflow
+        totals = by_parts(lambda part: ieee.divided(part, widths), shares).astype(promoted)
     return totals, edges
 
 

@@ -29,10 +29,13 @@ class Symmetric(NamedTuple):
     evaluate: Callable[[Any, Array, list[Array]], Array]
     differentiate: Callable[[Any, Array, list[Array], Array], Array]  # given the point's tangent
 
-    def __call__(self, context: Any, point: Array, directions: Sequence[Array]) -> Array:
+    def __call__(
+        self, context: Any, point: Array, directions: Sequence[Array], devices: tuple[Any, ...] = ()
+    ) -> Array:
+        """`devices` are the named axes that the functions reduce over."""
         leaves, tree = jax.tree.flatten(context)
         directions = [broadcast_with(v, point) for v in directions]
-        return _bind([*leaves, point, *directions], _Map(self, tree, len(leaves)))
+        return _bind([*leaves, point, *directions], _Map(self, tree, len(leaves), devices))
 
 
 class _Map(NamedTuple):
@@ -41,16 +44,17 @@ class _Map(NamedTuple):
     rules: Symmetric
     tree: Any
     point_at: int
-    # For each vmap, the mapped axes of the context, of the point, and of the directions.
-    mapped: tuple[tuple[tuple[int | None, ...], int | None, int], ...] = ()
+    devices: tuple[Any, ...]
+    # For each vmap, the mapped axes of the context, the point and the directions, and its name.
+    mapped: tuple[tuple[tuple[int | None, ...], int | None, int, Any], ...] = ()
 
     def run(self, rule: Callable[..., Array], values: Sequence[Array], *tangent: Array) -> Array:
         def unmapped(leaves: Any, *rest: Any) -> Array:
             return rule(jax.tree.unflatten(self.tree, leaves), *rest)
 
         function: Callable[..., Array] = unmapped
-        for context, point, at in self.mapped:
-            function = jax.vmap(function, (context, point, at, *[point] * len(tangent)), at)
+        for context, point, at, name in self.mapped:
+            function = jax.vmap(function, (context, point, at, *[point] * len(tangent)), at, name)
         leaves, rest = values[: self.point_at], values[self.point_at :]
         return function(tuple(leaves), rest[0], list(rest[1:]), *tangent)
 
@@ -85,7 +89,8 @@ def _transpose(cotangent: Any, *values: Any, linear_map: _Map) -> list[Array | N
 
 
 def _batch(axis: Any, values: Sequence[Array], dims: Sequence[Any], *, linear_map: _Map) -> Any:
-    if all(dim is None for dim in dims):
+    name = axis.name if axis.name in linear_map.devices else None
+    if name is None and all(dim is None for dim in dims):
         return _bind(values, linear_map), None
     first = linear_map.point_at + 1
     at = next((dim for dim in dims[first - 1 :] if dim is not None), 0)
@@ -95,7 +100,7 @@ def _batch(axis: Any, values: Sequence[Array], dims: Sequence[Any], *, linear_ma
         else batching.broadcast(v, axis.size, at, axis.explicit_mesh_axis)
         for v, dim in zip(values[first:], dims[first:], strict=True)
     ]
-    mapped = (*linear_map.mapped, (tuple(dims[: first - 1]), dims[first - 1], at))
+    mapped = (*linear_map.mapped, (tuple(dims[: first - 1]), dims[first - 1], at, name))
     return _bind([*values[:first], *directions], linear_map._replace(mapped=mapped)), at
 
 

@@ -291,6 +291,17 @@ def test_hessian_vector_products_do_not_cancel(product):
     )
 
 
+@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
+@pytest.mark.parametrize("inner", [jax.jacfwd, jax.jacrev])
+def test_the_hessian_of_logsumexp_over_the_axis_of_a_vmap(outer, inner):
+    def total(x):
+        return jax.vmap(lambda row: jr.logsumexp(row, axis_name="a"), axis_name="a")(x)[0]
+
+    shares = np.float32([[1, 2], [5, 8]]) / 16
+    found = jax.jit(outer(inner(total)))(np.log(shares)).reshape(4, 4)
+    assert_allclose(found, np.diag(shares.ravel()) - np.outer(shares, shares), 1e-6)
+
+
 def test_a_second_derivative_passes_through_the_value_of_log_softmax():
     """At n equal logits, the Hessian of half the sum of squares is (1 + log n)(I - 1 / n)."""
     found = jax.jit(jax.hessian(lambda x: (jr.log_softmax(x) ** 2).sum() / 2))(jnp.zeros(4))

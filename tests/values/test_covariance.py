@@ -100,6 +100,40 @@ def test_weights_of_any_size(a, ddof):
         )
 
 
+@pytest.mark.parametrize(
+    ("x", "w"),
+    [
+        ([1000, 1001], [1, 3e-33]),
+        ([1e7, 1e7 + 1], [1, 1e-25]),
+        ([1, 2, 1e20], [1e20, 1e20, 1e-20]),
+        ([1, 2, 1e19], [1, 1, 1e-38]),
+    ],
+)
+def test_a_spread_that_a_tiny_weight_makes(x, w):
+    x, w = np.float32([x]), np.float32(w)
+    (true,) = exact_covariance(x, w, 0)[0]
+    found = [jr.var(x, weights=w), jr.cov(x, aweights=w, ddof=0), jr.std(x, weights=w)]
+    oracle.assert_within(np.array(found), [true, true, root_of(true)], 4)
+    terms, shares = (np.array(oracle.fractions(v)) for v in (x[0], w))
+    slopes = shares * (terms - terms @ shares / sum(shares)) / sum(shares) / root_of(true)
+    found = jax.grad(lambda x: jr.std(x, weights=w))(x)[0]
+    assert_allclose(found, slopes.astype(float), 0, 1e-6 * float(max(slopes)))
+
+
+def test_degrees_of_freedom_with_weights():
+    x = np.float32([1, 2, 4])
+    assert jr.cov(x, fweights=np.array([0, 1, 1]), aweights=np.float32([1e30, 1, 1])) == 2
+    many = {"fweights": np.full(3000, 2**30), "aweights": np.full(3000, 1e30)}
+    assert_allclose(jr.cov(np.resize(x, 3000), **many), 14 / 9, 1e-6)
+    assert_allclose(jr.var(x, weights=np.float32([1e-9, 0, 1e-9]), ddof=-1), 4.5e-9, 1e-6)
+
+
+def test_a_density_whose_weights_overflow_when_summed():
+    for dtype, weight, count in ((np.float16, 6e4, 4), (np.float32, 3e38, 2)):
+        x, w = np.linspace(0, 1, count, dtype=dtype), np.full(count, weight, dtype)
+        assert jr.histogram(x, 2, weights=w, density=True)[0].tolist() == [1, 1]
+
+
 def test_the_derivative_in_a_weight_of_zero():
     x, w = np.float32([1, 2, 5, nan, 3e38]), np.float32([1, 1, 0, 0, 0])
     assert jax.grad(lambda w: jr.var(x, weights=w))(w).tolist() == [0, 0, 6, 0, 0]

@@ -150,7 +150,8 @@ def _(
 ) -> tuple[Array, Array]:
     """dy = y (dx - sum(y dx))."""
     y = softmax(groups, x, parts, **options)
-    return y, _jacobian((groups, parts["complement"]), y, [widen(dx, y.dtype)])
+    devices = groups.devices if isinstance(groups, Along) else ()
+    return y, _jacobian((groups, parts["complement"]), y, [widen(dx, y.dtype)], devices)
 
 
 @differentiable
