@@ -1,5 +1,5 @@
 // Correct rounding from bounds: if both ends of an interval round alike, so does all of it.
-// docs/promises.md gives the argument. All of it needs rounding to nearest.
+// docs/proofs.md gives the argument. All of it needs rounding to nearest.
 #pragma once
 
 #include "math/double_word.h"

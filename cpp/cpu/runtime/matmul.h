@@ -1,4 +1,4 @@
-// The boundary to the vector code of matrix products. docs/promises.md derives the error bounds.
+// The boundary to the vector code of matrix products. docs/proofs.md derives the error bounds.
 //
 // A tile of outputs is summed a block of terms at a time. Each side of the product, the rows of the
 // one operand or the columns of the other, is packed into doubles and measured on the way.

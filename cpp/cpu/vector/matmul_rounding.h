@@ -1,4 +1,4 @@
-// Bounds and rounds the sums of a tile. docs/promises.md derives the bounds.
+// Bounds and rounds the sums of a tile. docs/proofs.md derives the bounds.
 #pragma once
 
 #include "cpu/vector/matmul_words.h"

@@ -1,5 +1,5 @@
 // Sums of products in three or four words, for outputs that cancel or that are far smaller than
-// their operands. docs/promises.md derives the bounds.
+// their operands. docs/proofs.md derives the bounds.
 #pragma once
 
 #include "cpu/vector/micro_panels.h"
