@@ -89,7 +89,8 @@ def _histogram(
             f"jr.{name}: `a` is {x.dtype} of shape {x.shape}, and `weights` has shape {w.shape}. "
             "Pass real numbers, and no weights or one for each."
         )
-    promoted = dtypes.inexact_of(x.dtype if weights is None else jnp.result_type(x, w))
+    both = jnp.promote_types(dtypes.native(x.dtype), dtypes.native(w.dtype))
+    promoted = dtypes.inexact_of(x.dtype if weights is None else both)
     x = converted(x, dtypes.real_of(promoted))
     given = None if b is None else specs.replicated(jnp.asarray(b))
     edges = converted(jnp.asarray(given), x.dtype) if count is None else None
