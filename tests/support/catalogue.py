@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import mpmath as mp
 import numpy as np
 import oracle
+import rivals
 
 import jaxreduce as jr
-from jaxreduce._kernels import dtypes
 from jaxreduce._lowering import specs
 
 NOT_FUNCTIONS = {"Accumulator", "FallbackWarning", "export_checks", "reproducible"}
@@ -92,17 +92,6 @@ def from_the_end(function):
     return lambda x, *options: jnp.flip(function(x, *options), options[-1])
 
 
-def jax_moving(reduction):
-    def move(x, window, min_count, axis):
-        x = jnp.moveaxis(x, axis, 0).astype(dtypes.inexact_of(x.dtype))
-        padded = jnp.concatenate([jnp.full_like(x[: window - 1], np.nan), x])
-        windows = jnp.stack([padded[at : at + len(x)] for at in range(window)])
-        found = jnp.where(jnp.isnan(windows).all(0), np.nan, reduction(windows, 0))
-        return jnp.moveaxis(found, 0, axis)
-
-    return move
-
-
 def variables(x, axis):
     """The first line along the axis, beside one that does not depend on it."""
     (lines,) = specs.shard_rows_alike(jnp.moveaxis(x, axis, 0).reshape(x.shape[axis], -1))
@@ -134,13 +123,6 @@ def weighed_into_bins(x, axis):
 def at_an_eighth(x, axis):
     (rows, ids, segments), _ = by_id(x, axis)
     return (rows, ids, 0.125, segments), {}
-
-
-def jax_segment_quantile(x, ids, q, segments, method="linear"):
-    belongs = ids[:, None] == np.arange(segments)[:, None, None]
-    x = x.astype(dtypes.inexact_of(x.dtype))
-    found = jnp.nanquantile(jnp.where(belongs, x, np.nan), q, 1, method=method)
-    return jnp.where((belongs & jnp.isnan(x)).any(1), np.nan, found)
 
 
 def mapped(x, axis):
@@ -250,60 +232,12 @@ def softmax(v):
     return mp.exp(max(log_softmax(v), -9999))
 
 
-def jax_norm(order):
-    return lambda a, axis: jnp.linalg.vector_norm(a, axis=axis, ord=order)
-
-
 def ordered(order):
     return lambda x, axis: ((x,), {"axis": axis, "ord": order})
 
 
 def about_a_mean(x, axis):
     return (x, axis), {"mean": np.ones((1,) * x.ndim, x.dtype)}
-
-
-def jax_segment_mean(x, ids, segments):
-    return jax.ops.segment_sum(x, ids, segments) / jax.ops.segment_sum(
-        jnp.ones_like(x), ids, segments
-    )
-
-
-def jax_segment_var(x, ids, segments):
-    return jax_segment_mean(abs(x - jax_segment_mean(x, ids, segments)[ids]) ** 2, ids, segments)
-
-
-def jax_segment_position(extreme):
-    def position(x, ids, segments):
-        rows = jnp.where(
-            (x == extreme(x, ids, segments)[ids]) | jnp.isnan(x),
-            jnp.arange(len(x))[:, None],
-            len(x),
-        )
-        first = jax.ops.segment_min(rows, ids, segments)
-        return jnp.where(first < len(x), first, -1)
-
-    return position
-
-
-def jax_segment_prod(x, ids, segments):
-    """`jax.ops.segment_prod` has no gradient."""
-    return jnp.prod(jnp.where(ids[:, None] == np.arange(segments)[:, None, None], x, 1), 1)
-
-
-def jax_segment_logsumexp(x, ids, segments):
-    peak = jax.lax.stop_gradient(jax.ops.segment_max(x, ids, segments))
-    peak = jnp.where(jnp.isfinite(peak), peak, 0)
-    return peak + jnp.log(jax.ops.segment_sum(jnp.exp(x - peak[ids]), ids, segments))
-
-
-def jax_segment_softmax(x, ids, segments):
-    terms = jnp.exp(x - jax.lax.stop_gradient(jax.ops.segment_max(x, ids, segments))[ids])
-    return jnp.where(ids[:, None] >= 0, terms / jax.ops.segment_sum(terms, ids, segments)[ids], 0)
-
-
-def jax_cross_entropy(x, labels, axis):
-    chosen = jnp.take_along_axis(x, jnp.expand_dims(labels, axis), axis).squeeze(axis)
-    return jax.nn.logsumexp(x, axis) - chosen
 
 
 def _with_nan_form(case):
@@ -341,9 +275,9 @@ CASES = [
         lambda x, axis: ((x, axis, weights(x, axis, False)), {}),
         "weighted",
     ),
-    Case("l1_norm", norm(1), rival=jax_norm(1), exact=lambda v: oracle.exact_sum(abs(v))),
-    Case("l2_norm", norm(2), rival=jax_norm(2), exact=oracle.exact_l2_norm),
-    Case("l3_norm", norm(3), rival=jax_norm(3), close=oracle.exact_l3_norm),
+    Case("l1_norm", norm(1), rival=rivals.norm(1), exact=lambda v: oracle.exact_sum(abs(v))),
+    Case("l2_norm", norm(2), rival=rivals.norm(2), exact=oracle.exact_l2_norm),
+    Case("l3_norm", norm(3), rival=rivals.norm(3), close=oracle.exact_l3_norm),
     Case(
         "sum_squares",
         lambda v: mp.fdot(v, v),
@@ -414,31 +348,31 @@ CASES = [
     ),
     Case("softmax", softmax),
     Case("log_softmax", log_softmax),
-    real("cross_entropy", lambda v: -log_softmax(v), labelled, rival=jax_cross_entropy),
+    real("cross_entropy", lambda v: -log_softmax(v), labelled, rival=rivals.cross_entropy),
     Case("segment_sum", mp.fsum, by_id),
-    Case("segment_mean", mean, by_id, rival=jax_segment_mean),
-    Case("segment_prod", mp.fprod, by_id, rival=jax_segment_prod),
+    Case("segment_mean", mean, by_id, rival=rivals.segment_mean),
+    Case("segment_prod", mp.fprod, by_id, rival=rivals.segment_prod),
     real("segment_min", min, by_id),
     real("segment_max", max, by_id),
-    Case("segment_var", variance, by_id, rival=jax_segment_var),
-    Case("segment_std", std, by_id, rival=lambda *given: jnp.sqrt(jax_segment_var(*given))),
-    real("segment_argmin", None, by_id, rival=jax_segment_position(jax.ops.segment_min)),
-    real("segment_argmax", None, by_id, rival=jax_segment_position(jax.ops.segment_max)),
-    real("segment_logsumexp", logsumexp, by_id, rival=jax_segment_logsumexp),
-    real("segment_softmax", softmax, by_id, rival=jax_segment_softmax),
+    Case("segment_var", variance, by_id, rival=rivals.segment_var),
+    Case("segment_std", std, by_id, rival=lambda *given: jnp.sqrt(rivals.segment_var(*given))),
+    real("segment_argmin", None, by_id, rival=rivals.segment_position(jax.ops.segment_min)),
+    real("segment_argmax", None, by_id, rival=rivals.segment_position(jax.ops.segment_max)),
+    real("segment_logsumexp", logsumexp, by_id, rival=rivals.segment_logsumexp),
+    real("segment_softmax", softmax, by_id, rival=rivals.segment_softmax),
     real(
         "segment_median",
         quantile(0.5),
         by_id,
-        rival=lambda x, ids, n: jax_segment_quantile(x, ids, 0.5, n, "midpoint"),
+        rival=lambda x, ids, n: rivals.segment_quantile(x, ids, 0.5, n, "midpoint"),
     ),
-    real("segment_quantile", quantile(0.125), at_an_eighth, rival=jax_segment_quantile),
+    real("segment_quantile", quantile(0.125), at_an_eighth, rival=rivals.segment_quantile),
     *(
         real(
             f"move_{name}",
             formula,
             trailing,
-            rival=jax_moving(getattr(jnp, f"nan{name}")),
+            rival=rivals.moving(getattr(jnp, f"nan{name}")),
             wrap=from_the_end,
             scales=lambda v, name=name: (0, {"var": np.std(v, dtype=float), "std": 1}.get(name, 0)),
         )
