@@ -1,12 +1,12 @@
 """Covariances and correlations of rows, from one exact product of deviations."""
 
-import functools
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreduce._families.deviations import (
+    Deviations,
     deviations,
     in_its_unit,
     lifted,
@@ -67,12 +67,11 @@ def weights_and_degrees(f: Array | None, a: Array, ddof: Any) -> tuple[Array, Ar
     weight dominates, its term is what the others leave, so W has twice the precision.
     """
     a = keep(None if f is None else f != 0, a)
-    exponent = in_its_unit(SAMPLES, a, None)[2] + (
-        0 if f is None else exponent_of(SAMPLES.total(f))
-    )
-    limit = -jnp.finfo(
-        a.dtype
-    ).minexp  # they are brought well above 1, so the least are not flushed
+    *_, exponent = in_its_unit(SAMPLES, a, None)
+    if f is not None:
+        exponent += exponent_of(SAMPLES.total(f))
+    # They are brought well above 1, so that the least are not flushed.
+    limit = -jnp.finfo(a.dtype).minexp
     a = stored(scaled(a, power_of_two(jnp.clip(24 - exponent, -limit, limit))))
     w = a if f is None else stored(f * a)
     total = SAMPLES.total(w)
@@ -80,16 +79,15 @@ def weights_and_degrees(f: Array | None, a: Array, ddof: Any) -> tuple[Array, Ar
     return w, with_slopes(ieee.divided, SAMPLES.dot(w, (total - stored(ddof * a)) + lost), total)
 
 
-def _scatter(x: Array, w: Array | None, lifts: bool = False) -> tuple[Array, Array]:
-    """The sums of the products of deviations, and the exponent of the unit of each variable."""
-    groups, own = deviations(SAMPLES, x, w)
-    given, tail, exponent = lifted(groups, own, w) if lifts and w is not None else own
+def _scatter(own: Deviations, w: Array | None) -> Array:
+    """The sums of their products, in their units."""
+    given, tail, _ = own
     head, tail = _zero_if_unknown(None, given), keep(jnp.isfinite(tail), tail)
     left, right = jnp.stack([head, head, tail]), jnp.stack([head, tail, head]).conj()
     left = left if w is None else times(left, w[None])
     found = _inner_products(left, right)
     found = found if w is None else times(found + found.conj().T, 0.5)
-    return by_parts(lambda part: with_slopes(jnp.multiply, part, _spoiler(given)), found), exponent
+    return by_parts(lambda part: with_slopes(jnp.multiply, part, _spoiler(given)), found)
 
 
 def _over(x: Array, divisor: Array) -> Array:
@@ -98,14 +96,14 @@ def _over(x: Array, divisor: Array) -> Array:
     return by_parts(lambda part: with_slopes(ieee.divided, part, whole), x)
 
 
-def _covariance(x: Array, w: Array | None, degrees: Array, lifts: bool = False) -> Array:
-    sums, exponent = _scatter(x, w, lifts)
-    return ldexp(_over(sums, degrees), exponent + exponent.T)
+def _covariance(own: Deviations, w: Array | None, degrees: Array) -> Array:
+    return ldexp(_over(_scatter(own, w), degrees), own.exponent + own.exponent.T)
 
 
 @differentiable
 def covariance(groups: None, x: Array, w: Array | None, degrees: Array) -> Array:
-    return _covariance(x, w, degrees, lifts=True)
+    present, own = deviations(SAMPLES, x, w)
+    return _covariance(own if w is None else lifted(present, own, w), w, degrees)
 
 
 @covariance.derivative
@@ -113,7 +111,11 @@ def _(
     groups: None, x: Array, w: Array | None, degrees: Array, dx: Array | None, *others: Any
 ) -> tuple[Array, Array]:
     """A tangent of x stays out of the units, whose products may be out of range."""
-    shares = tangents_along(functools.partial(_covariance, x), (w, degrees), others)
+
+    def of_weights(w: Array | None, degrees: Array) -> Array:
+        return _covariance(deviations(SAMPLES, x, w)[1], w, degrees)
+
+    shares = tangents_along(of_weights, (w, degrees), others)
     if dx is not None:
         _, (head, _, exponent) = deviations(SAMPLES, x, w)
         slopes = ldexp(_over(head if w is None else times(head, w), degrees), exponent)
@@ -124,7 +126,7 @@ def _(
 
 
 def correlation(x: Array) -> Array:
-    sums, _ = _scatter(x, None)
+    sums = _scatter(deviations(SAMPLES, x, None)[1], None)
     own = broadcast_with(jnp.diagonal(sums).real[None], sums)
     found = _over(sums, with_slopes(ieee.square_root, with_slopes(jnp.multiply, own, own.T)))
     return found - lax.stop_gradient(by_parts(lambda part: part - jnp.clip(part, -1, 1), found))

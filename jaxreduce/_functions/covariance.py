@@ -82,13 +82,15 @@ def cov(
     """
     rows, wanted = _variables("cov", rowvar, dtype, m=m, y=y)
     w = _weights("fweights", fweights, rows[0], wanted)
+    a = _weights("aweights", aweights, rows[0], wanted)
     taken = checked_ddof("cov", int(not bias) if ddof is None else ddof, None)
-    if (a := _weights("aweights", aweights, rows[0], wanted)) is not None:
+    if a is not None:
         w, degrees = weights_and_degrees(w, a, taken)
-    x = _joined(rows, w, wanted)
-    if a is None:
-        count = SAMPLES.count(None, x.shape, x.dtype) if w is None else SAMPLES.total(w)
+    else:
+        working = dtypes.working(wanted)
+        count = SAMPLES.count(None, rows[0].shape, working) if w is None else SAMPLES.total(w)
         degrees = (count.reshape(1, 1) - taken).astype(count.dtype)
+    x = _joined(rows, w, wanted)
     return covariance(None, x, w, nan_where(degrees <= 0, degrees)).astype(wanted).squeeze()
 
 

@@ -106,6 +106,7 @@ class ById:
     said_sorted: bool = _static(default=False)  # by the caller, who may be wrong
 
     may_be_empty: ClassVar = True
+    devices: ClassVar = ()
 
     def reduce(
         self,

@@ -150,8 +150,7 @@ def _(
 ) -> tuple[Array, Array]:
     """dy = y (dx - sum(y dx))."""
     y = softmax(groups, x, parts, **options)
-    devices = groups.devices if isinstance(groups, Along) else ()
-    return y, _jacobian((groups, parts["complement"]), y, [widen(dx, y.dtype)], devices)
+    return y, _through_softmax(groups, parts, y, dx)
 
 
 @differentiable
@@ -164,7 +163,7 @@ def softmax_at_once(groups: Along, x: Array, *, dtype: DType) -> Array:
 def _(groups: Along, x: Array, dx: Array, *, dtype: DType) -> tuple[Array, Array]:
     parts = parts_of(groups, x, probabilities=True)
     y = softmax(groups, x, parts)
-    return y.astype(dtype), _jacobian((groups, parts["complement"]), y, [widen(dx, y.dtype)])
+    return y.astype(dtype), _through_softmax(groups, parts, y, dx)
 
 
 def _dominant_apart(total: Callable[[Array], Array], y: Array, v: Array) -> Outputs:
@@ -211,6 +210,10 @@ def _jacobian_tangent(
 
 
 _jacobian = Symmetric(_apply_jacobian, _jacobian_tangent)
+
+
+def _through_softmax(groups: Groups, parts: Outputs, y: Array, dx: Array) -> Array:
+    return _jacobian((groups, parts["complement"]), y, [widen(dx, y.dtype)], groups.devices)
 
 
 @differentiable
